@@ -1,0 +1,1 @@
+"""Bridges between heedful's worlds and other libraries' environments."""

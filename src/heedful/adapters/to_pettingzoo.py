@@ -1,0 +1,91 @@
+"""A native world as a PettingZoo parallel environment."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from gymnasium import spaces
+from pettingzoo import ParallelEnv
+
+from heedful.compiler import compiled
+from heedful.core import TimeStep, World, stream
+from heedful.limits import UsageError
+
+ByAgent = dict[str, Any]
+
+
+class ParallelWorld(ParallelEnv):
+    """Every slot is an agent for the whole episode. An empty one sees 0 and its action is ignored.
+
+    Each agent's `info` holds the world's metrics for the step, and its own part of the rest of
+    the time step: `alive`, and where the world has them, `action_mask`, `signal` and `targets`.
+    """
+
+    render_mode = None
+
+    def __init__(self, world: World, name: str):
+        spec = world.spec
+        self.metadata = {"name": name, "render_modes": []}
+        self.possible_agents = [f"agent_{index}" for index in range(spec.agents)]
+        self.agents: list[str] = []
+        self.observation_spaces = {
+            agent: spaces.Box(-np.inf, np.inf, (spec.observation_size,), np.float32)
+            for agent in self.possible_agents
+        }
+        self.action_spaces: ByAgent = {
+            a: spaces.Discrete(spec.actions) for a in self.possible_agents
+        }
+        self._rng = np.random.default_rng()
+
+        def canonical(state: Any, now: TimeStep) -> tuple[Any, TimeStep]:
+            return state, now.canonical()
+
+        self._reset = compiled(lambda noise: canonical(*world.reset(stream(*noise))))
+        self._step = compiled(
+            lambda state, actions, noise: canonical(*world.step(state, actions, stream(*noise)))
+        )
+
+    def observation_space(self, agent: str) -> spaces.Space:
+        return self.observation_spaces[agent]
+
+    def action_space(self, agent: str) -> spaces.Space:
+        return self.action_spaces[agent]
+
+    def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        self.agents = list(self.possible_agents)
+        self._state, now = self._reset(self._noise())
+        observations, *_, infos = self._by_agent(now)
+        return observations, infos
+
+    def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
+        if not self.agents:
+            raise UsageError("No episode is in progress: call reset first.")
+        for agent in self.agents:
+            if agent not in actions or not self.action_spaces[agent].contains(actions[agent]):
+                raise UsageError(f"{agent} needs an action in {self.action_spaces[agent]}.")
+        chosen = np.array([actions[agent] for agent in self.agents], np.int32)
+        self._state, now = self._step(self._state, chosen, self._noise())
+        results = self._by_agent(now)
+        if any(results[2].values()) or any(results[3].values()):
+            self.agents = []
+        return results
+
+    def _noise(self) -> np.ndarray:
+        return self._rng.integers(2**32, size=2, dtype=np.uint32)
+
+    def _by_agent(self, now: TimeStep) -> tuple[ByAgent, ...]:
+        now = jax.tree.map(np.array, now)
+        own = {"alive": now.alive, "signal": now.signals, "targets": dict(now.targets)}
+        if now.action_mask is not None:
+            own["action_mask"] = now.action_mask.astype(np.int8)
+        own = {name: value for name, value in own.items() if value is not None}
+        metrics = {name: float(value) for name, value in now.metrics.items()}
+        count = len(self.possible_agents)
+        infos = [
+            jax.tree.map(lambda x, i=i: x[i], own) | {"metrics": metrics} for i in range(count)
+        ]
+        ends = [bool(now.terminated)] * count, [bool(now.truncated)] * count
+        columns = now.observation, now.reward.tolist(), *ends, infos
+        return tuple(dict(zip(self.possible_agents, column, strict=True)) for column in columns)

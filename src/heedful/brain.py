@@ -1,0 +1,132 @@
+"""One agent's network: it perceives, reads what it hears, remembers and decides."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from heedful.core import Spec
+from heedful.layers import GRU, LSTM, RELU_GAIN, Linear, Stack, Vector, relu
+from heedful.methods import Weights
+from heedful.settings import ModelSettings
+
+Memory = tuple[Vector, ...]
+
+
+class Percept(NamedTuple):
+    thought: Vector
+    attributes: Vector  # empty unless the reader has a branch for them
+
+
+class Heads(NamedTuple):
+    action: Float[Array, "... actions"]
+    choice: Float[Array, "... choices"]
+    value: Float[Array, "... 1"]
+    goal: Float[Array, "... goals"]
+
+
+class DenseReader(eqx.Module):
+    """One ReLU layer joins the thought with what was heard, after an optional branch."""
+
+    branch: Stack
+    own: Linear
+    other: Linear
+
+    def __init__(self, width: int, side: int, depth: int, rng: np.random.Generator):
+        self.branch = Stack(side, width, depth, rng)
+        self.own = Linear(width, width, rng, RELU_GAIN)
+        self.other = Linear(width if depth else side, width, rng)
+
+    def __call__(self, thought: Vector, side: Vector) -> Vector:
+        return relu(self.own(thought) + self.other(self.branch(side)))
+
+
+class LSTMReader(eqx.Module):
+    """The SAMP paper's actor: an LSTM run from zero on what was heard, then on the thought."""
+
+    resize: Linear | None
+    cell: LSTM
+
+    def __init__(self, width: int, side: int, rng: np.random.Generator):
+        self.resize = Linear(side, width, rng) if side != width else None
+        self.cell = LSTM(width, rng)
+
+    def __call__(self, thought: Vector, side: Vector) -> Vector:
+        blank = (jnp.zeros_like(thought),) * 2
+        return self.cell(thought, self.cell(self.resize(side) if self.resize else side, blank))[0]
+
+
+class Brain(eqx.Module):
+    first: Linear
+    names: Float[ArrayLike, "agents width"] | None
+    encoder: Stack
+    recall: Linear | None
+    method: Weights
+    reader: DenseReader | LSTMReader
+    memory: GRU | LSTM | None
+    heads: Linear
+    goal_layer: Stack | None
+    goal_head: Linear | None
+    view_size: int = eqx.field(static=True)
+    actions: int = eqx.field(static=True)
+
+    def __init__(
+        self,
+        spec: Spec,
+        model: ModelSettings,
+        method: Weights,
+        heard_size: int,
+        choices: int,
+        rng: np.random.Generator,
+    ):
+        width, has_branch = model.width, model.reader == "branch"
+        self.view_size = spec.observation_size - spec.attributes * has_branch
+        self.actions = spec.actions
+        self.first = Linear(self.view_size, width, rng, RELU_GAIN)
+        # A row for each name is the same as a one-hot input, without a copy of the observation.
+        named = model.names and model.shared
+        self.names = Linear(width, spec.agents, rng).weight if named else None
+        self.encoder = Stack(width, width, model.layers - 1, rng)
+        self.method = method
+        side = heard_size + spec.observation_size - self.view_size
+        if model.reader == "lstm":
+            self.reader = LSTMReader(width, side, rng)
+        else:
+            self.reader = DenseReader(width, side, 2 * has_branch, rng)
+        cell = {"none": None, "gru": GRU, "lstm": LSTM}[model.memory]
+        self.memory = cell(width, rng) if cell else None
+        self.recall = Linear(width, width, rng) if cell else None
+        self.heads = Linear(width, spec.actions + choices + 1, rng, gain=0.01)
+        self.goal_layer = Stack(width, width, 1, rng) if spec.goals else None
+        self.goal_head = Linear(width, len(spec.goals), rng, gain=0.01) if spec.goals else None
+
+    def perceive(self, observation: Vector, name: Int[Array, ""]) -> Percept:
+        first = self.first(observation[: self.view_size])
+        if self.names is not None:
+            first += jnp.asarray(self.names)[name]
+        return Percept(self.encoder(relu(first)), observation[self.view_size :])
+
+    def recollect(self, thought: Vector, memory: Memory) -> Vector:
+        """Mix in the past before speaking, so that an agent can say what it remembers."""
+        return thought + self.recall(memory[0]) if self.recall else thought
+
+    def read(self, thought: Vector, heard: Vector, attributes: Vector) -> Vector:
+        return self.reader(thought, jnp.concatenate([attributes, heard]))
+
+    def remember(self, thought: Vector, memory: Memory) -> tuple[Vector, Memory]:
+        if self.memory is None:
+            return thought, memory
+        memory = self.memory(thought, memory)
+        return thought + memory[0], memory
+
+    def decide(self, thought: Vector) -> Heads:
+        outputs = self.heads(thought)
+        action, choice, value = jnp.split(outputs, [self.actions, len(outputs) - 1])
+        if self.goal_layer is None or self.goal_head is None:
+            return Heads(action, choice, value, jnp.zeros(0))
+        # The goal head is an instrument: it reads the agent without changing what it learns.
+        goal = self.goal_head(self.goal_layer(jax.lax.stop_gradient(thought)))
+        return Heads(action, choice, value, goal)

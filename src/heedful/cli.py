@@ -1,0 +1,210 @@
+"""The command line. Commands import what they need when they run, so that help is quick."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import App, CycloptsError, Parameter
+
+import heedful
+
+app = App(
+    name="heedful",
+    help=heedful.__doc__,
+    default_parameter=Parameter(negative=(), show_default=False),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+Json = Annotated[bool, Parameter(name="--json", help="Print one JSON object, alone.")]
+World = Annotated[str, Parameter(help="A built-in name, module:factory or path/file.py:factory.")]
+Assignments = Annotated[
+    list[str] | None, Parameter(name="--set", help="KEY=VALUE, such as world.prey=10. Repeatable.")
+]
+
+
+@Parameter(name="*")
+@dataclass
+class Job:
+    steps: str | None = None
+    "Steps to train for, such as 4e6."
+    preset: str | None = None
+    "A named group of settings, such as paper."
+    config: Path | None = None
+    "A TOML file of settings."
+    assignments: Assignments = None
+    out: Path | None = None
+    "The folder to write to. The same command with the same folder continues."
+
+    def arguments(self) -> dict[str, Any]:
+        from heedful.sources import parse_value
+
+        return {
+            "steps": self.steps and parse_value(self.steps),
+            "preset": self.preset,
+            "config": self.config,
+            "settings": _settings(self.assignments),
+            "out": self.out,
+        }
+
+
+@Parameter(name="*")
+@dataclass
+class Code:
+    world: str | None = None
+    "The run's world, named again, if it is outside code."
+    method: str | None = None
+    "The run's method, named again, if it is outside code."
+    trust: bool = False
+    "Run whatever code the run's files name."
+
+    def load(self, run: Path) -> "heedful.Run":
+        return heedful.load(run, world=self.world, method=self.method, trust=self.trust)
+
+
+@app.command
+def train(
+    world: World,
+    /,
+    *,
+    method: str | None = None,
+    seed: int = 0,
+    job: Job | None = None,
+    as_json: Json = False,
+) -> None:
+    """Train one team and evaluate it.
+
+    Args:
+        method: How the agents talk. The default is the world's own, usually samp.
+        seed: The default is 0.
+    """
+    from heedful.terminal import show_result
+
+    with _working():
+        run = heedful.train(world, method, seed=seed, **(job or Job()).arguments())
+    _print(run.result, show_result, as_json)
+
+
+@app.command
+def compare(
+    world: World,
+    /,
+    *,
+    methods: str | None = None,
+    seeds: int = 3,
+    first_seed: int = 0,
+    vary: list[str] | None = None,
+    job: Job | None = None,
+    as_json: Json = False,
+) -> None:
+    """Train several methods over several seeds, on every core, and tabulate them.
+
+    Args:
+        methods: Names with commas between, such as il,samp. The default is the world's own list.
+        seeds: How many seeds. The default is 3.
+        first_seed: The seed to count from. The default is 0.
+        vary: KEY=A,B gives a row for each value. Repeatable.
+    """
+    from heedful.sources import parse_value, split_assignment
+    from heedful.terminal import show_table
+
+    varied = {
+        key: [parse_value(value) for value in values.split(",") if value.strip()]
+        for key, values in map(split_assignment, vary or [])
+    }
+    with _working():
+        comparison = heedful.compare(
+            world,
+            methods,
+            seeds=range(first_seed, first_seed + seeds),
+            vary=varied,
+            **(job or Job()).arguments(),
+        )
+    _print(comparison.table, show_table, as_json)
+
+
+@app.command(name="eval")
+def evaluate(
+    run: Path,
+    /,
+    *,
+    episodes: int | None = None,
+    seed: int | None = None,
+    assignments: Assignments = None,
+    code: Code | None = None,
+    as_json: Json = False,
+) -> None:
+    """Evaluate a trained team, perhaps under other world or channel settings.
+
+    Args:
+        run: A run's folder.
+        episodes: The default is the run's train.eval_episodes.
+        seed: Decides the episodes. The default is the run's.
+    """
+    from heedful.terminal import show_result
+
+    with _working():
+        result = (code or Code()).load(run).evaluate(episodes, _settings(assignments), seed)
+    _print(result, show_result, as_json)
+
+
+@app.command(name="list")
+def list_built_ins(*, as_json: Json = False) -> None:
+    """List the built-in worlds and methods."""
+    from heedful.registry import BUILT_IN
+    from heedful.terminal import show_grid
+
+    def show(listing: dict[str, dict[str, str]]) -> None:
+        for kind, entries in listing.items():
+            show_grid([kind, ""], [list(entry) for entry in entries.items()], numeric=False)
+
+    listing = {
+        f"{kind}s": {name: entry.about for name, entry in entries.items()}
+        for kind, entries in BUILT_IN.items()
+    }
+    _print(listing, show, as_json)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    logging.basicConfig(format="%(message)s")
+    try:
+        app(arguments, exit_on_error=False, print_error=False)
+    except KeyboardInterrupt:
+        _fail("Stopped. The same command with the same folder continues from here.", 130)
+    except (CycloptsError, heedful.UsageError) as error:
+        _fail(str(error), 2)
+    except (NotADirectoryError, PermissionError) as error:
+        _fail(f"{error.strerror}: {error.filename}", 2)
+    except heedful.TrainingError as error:
+        _fail(str(error), 1)
+
+
+@contextmanager
+def _working() -> Iterator[None]:
+    from heedful.compiler import keep_compilations
+
+    keep_compilations()
+    with redirect_stdout(sys.stderr):  # what a user's world prints must not spoil the JSON
+        yield
+
+
+def _settings(assignments: list[str] | None) -> dict[str, Any]:
+    from heedful.sources import from_assignments
+
+    return from_assignments(assignments or [])
+
+
+def _print(finding: Any, show: Callable[[Any], None], as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(finding))
+    else:
+        show(finding)
+
+
+def _fail(message: str, status: int) -> None:
+    print(f"heedful: {message}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,1 @@
+"""Whole jobs: a training run, and a comparison of many."""

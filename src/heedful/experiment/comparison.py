@@ -1,0 +1,157 @@
+"""Many runs in one folder: methods x varied settings x seeds, and their table."""
+
+import itertools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from heedful import intervals
+from heedful.experiment import workers
+from heedful.experiment.assembly import bytes_needed, learner_of
+from heedful.limits import UsageError
+from heedful.recipe import Recipe, checked_seed
+from heedful.registry import Factory
+from heedful.report import charts, tables
+from heedful.runs.files import claimed, read_json, require_same, write_json
+from heedful.runs.folder import FORMAT, RunFolder
+from heedful.sources import Flat
+
+RECORD = "comparison.json"
+MAX_RUNS = 10_000
+
+
+@dataclass(frozen=True)
+class Arm:
+    """One row of the table."""
+
+    recipe: Recipe
+    varied: Flat
+    folder: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    arms: list[Arm]
+    seeds: list[int]
+
+    @classmethod
+    def of(
+        cls,
+        world: str | Factory,
+        methods: Sequence[str | Factory],
+        seeds: Sequence[int],
+        preset: str | None,
+        given: Flat,
+        vary: dict[str, Sequence[Any]],
+    ) -> "Plan":
+        count = len(methods) * len(seeds) * np.prod([len(v) for v in vary.values()], dtype=float)
+        if not 1 <= count <= MAX_RUNS:
+            raise UsageError(f"A comparison has from 1 to {MAX_RUNS:,} runs, not {count:,.0f}.")
+        recipes = [Recipe.named(world, method, seed=0) for method in methods]
+        if all(recipe.method != "random" for recipe in recipes):
+            recipes.insert(0, Recipe.named(world, "random", seed=0))
+        # A method's setting goes to the methods that have it. If none has, the last one says so.
+        orphans = {key for key in [*given, *vary] if not any(_takes(r, key) for r in recipes)}
+        recipes[-1].resolved(preset, dict.fromkeys(orphans))
+        arms: list[Arm] = []
+        for recipe, values in itertools.product(recipes, itertools.product(*vary.values())):
+            varied = {
+                key: value
+                for key, value in zip(vary, values, strict=True)
+                if _takes(recipe, key) and _matters(recipe, key)
+            }
+            own = {key: value for key, value in given.items() if _takes(recipe, key)}
+            resolved = recipe.resolved(preset, own | varied)
+            if all(resolved != arm.recipe for arm in arms):
+                varied = {key: resolved.flat()[key] for key in varied}
+                arms.append(Arm(resolved, varied, _folder_name(resolved, varied, arms)))
+        return cls(arms, [checked_seed(seed) for seed in dict.fromkeys(seeds)])
+
+    def flat(self) -> Flat:
+        whole: Flat = {"rows": [arm.folder for arm in self.arms], "seeds": self.seeds}
+        for arm in self.arms:
+            whole |= {f"{arm.folder}: {key}": value for key, value in arm.recipe.flat().items()}
+        return whole
+
+    def paths(self, arm: Arm) -> list[str]:
+        return [f"{arm.folder}/seed-{seed}" for seed in self.seeds]
+
+
+def compare(plan: Plan, out: Path, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
+    """Finish every run of a plan, and write and give the table."""
+    bytes_each = max(bytes_needed(learner_of(arm.recipe)) for arm in plan.arms)
+    # The slowest methods come last in a table; starting with them leaves no core idle for long.
+    jobs = [
+        (replace(arm.recipe, seed=seed), out / path)
+        for arm in reversed(plan.arms)
+        for seed, path in zip(plan.seeds, plan.paths(arm), strict=True)
+    ]
+    budgets = {path: r.settings.train.steps for r, path in jobs if r.method != "random"}
+
+    def report_progress() -> None:
+        logs = (RunFolder(path).log() for path in budgets)
+        done = [
+            min(log[-1]["steps"], most)
+            for log, most in zip(logs, budgets.values(), strict=True)
+            if log
+        ]
+        on_progress(sum(done), sum(budgets.values()))
+
+    with claimed(out, RECORD):
+        if (out / RECORD).exists():
+            require_same(out, read_json(out / RECORD)["plan"], plan.flat())
+        rows = [
+            {"method": arm.recipe.method, "settings": arm.varied, "runs": plan.paths(arm)}
+            for arm in plan.arms
+        ]
+        record = {"format": FORMAT, "world": plan.arms[0].recipe.world, "seeds": plan.seeds}
+        write_json(out / RECORD, record | {"rows": rows, "plan": plan.flat()})
+        report_progress()
+        workers.train_all(jobs, bytes_each, report_progress)
+        table = record | {"rows": [row | _summary(out, row["runs"]) for row in rows]}
+        write_json(out / "table.json", table)
+        tables.write_csv(out / "table.csv", table)
+        charts.write_curves(out / "curves.png", out, table)
+    return table
+
+
+def _summary(out: Path, runs: list[str]) -> dict[str, Any]:
+    results = [RunFolder(out / run).read("result") or {} for run in runs]
+    scores = [result["score"] for result in results]
+    names = [name for name in results[0]["metrics"] if all(name in r["metrics"] for r in results)]
+    seed_metrics = {name: [result["metrics"][name] for result in results] for name in names}
+    return {
+        "score": float(np.mean(scores)),
+        "ci": intervals.of_mean(scores),
+        "seed_scores": scores,
+        "metrics": {name: float(np.mean(values)) for name, values in seed_metrics.items()},
+        "seed_metrics": seed_metrics,
+        "bits_per_step": float(np.mean([result["bits_per_step"] or 0 for result in results])),
+        "steps_per_second": float(np.mean([result["steps_per_second"] for result in results])),
+    }
+
+
+def _takes(recipe: Recipe, key: str) -> bool:
+    section, _, name = key.partition(".")
+    if section != "method":
+        return True
+    schema = recipe.schema(section)
+    return name in schema.model_fields or schema.model_config.get("extra") == "allow"
+
+
+def _matters(recipe: Recipe, key: str) -> bool:
+    """Whether varying a setting calls for more rows of this method."""
+    if recipe.method == "random":
+        return key.startswith("world.")
+    return not (recipe.method == "il" and key.startswith("channel."))
+
+
+def _folder_name(recipe: Recipe, varied: Flat, others: list[Arm]) -> str:
+    words = [recipe.method.rpartition(":")[2], *(f"{key}={value}" for key, value in varied.items())]
+    name = "_".join(re.sub(r"[^\w.=-]+", "-", word).strip(".") for word in words)[:150]
+    taken = {arm.folder.lower() for arm in others}
+    return f"{name}_{len(others)}" if name.lower() in taken else name

@@ -1,0 +1,30 @@
+"""95% intervals by Student's t. Over a few seeds, a bootstrap's would be far too narrow."""
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import stdtrit
+
+Interval = list[float] | None
+
+
+def of_mean(samples: ArrayLike) -> Interval:
+    """None for a single sample."""
+    values = np.asarray(samples, float)
+    if len(values) < 2:
+        return None
+    return _around(values.mean(), values.var(ddof=1) / len(values), len(values) - 1)
+
+
+def of_difference(first: ArrayLike, second: ArrayLike) -> Interval:
+    """Of the difference between two means, by Welch's method."""
+    a, b = np.asarray(first, float), np.asarray(second, float)
+    if min(len(a), len(b)) < 2:
+        return None
+    va, vb = a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)
+    freedom = (va + vb) ** 2 / (va**2 / (len(a) - 1) + vb**2 / (len(b) - 1)) if va + vb else 1
+    return _around(a.mean() - b.mean(), va + vb, freedom)
+
+
+def _around(centre: float, variance: float, freedom: float) -> list[float]:
+    margin = stdtrit(freedom, 0.975) * np.sqrt(variance)
+    return [float(centre - margin), float(centre + margin)]

@@ -1,0 +1,32 @@
+"""What input is allowed, and the errors for input that is not."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Annotated
+
+from pydantic import Field
+
+MAX_SEED = 2**32 - 1
+Agents = Annotated[int, Field(ge=1, le=1000)]
+EpisodeSteps = Annotated[int, Field(ge=1, le=1_000_000)]
+Episodes = Annotated[int, Field(ge=1, le=1_000_000)]
+Width = Annotated[int, Field(ge=1, le=4096)]
+
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Positive = Annotated[float, Field(gt=0)]
+Weight = Annotated[float, Field(ge=0)]
+
+
+class UsageError(ValueError):
+    """A mistake in what was asked for. The message names the cause."""
+
+
+class TrainingError(RuntimeError):
+    """Training could not go on. The last good checkpoint is kept."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    known = list(known)
+    nearest = get_close_matches(name, known, n=1)
+    hint = f"Did you mean {nearest[0]}?" if nearest else f"Known: {', '.join(known) or 'none'}."
+    return UsageError(f"There is no {kind} {name!r}. {hint}")

@@ -1,0 +1,72 @@
+"""A team's score, its world's metrics, and how well its attention matches its target."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from heedful.brain import Brain
+from heedful.compiler import compiled
+from heedful.limits import TrainingError
+from heedful.measures.episodes import Episodes, Moment
+from heedful.rollout import Game
+
+
+class Evaluator:
+    """Compiles once, however often it is called."""
+
+    def __init__(self, game: Game, greedy: bool):
+        self.game = game
+        self.episodes = episodes = Episodes(game, "greedy" if greedy else "sample")
+        self._play = compiled(
+            lambda brain, seed, numbers: episodes.total(
+                brain, episodes.keys(seed, numbers), self._count
+            )
+        )
+
+    def __call__(self, brain: Brain, count: int, seed: int) -> dict[str, Any]:
+        batches = self.episodes.batches(count)
+        results = [self._play(brain, np.uint32(seed), numbers) for numbers in batches]
+        tallies, counts = self.episodes.joined(results, count)
+        scores = tallies.pop("score").astype(float)
+        if not np.isfinite(scores).all():
+            episode = np.isfinite(scores).argmin()
+            raise TrainingError(f"The world gave a reward that is not finite in episode {episode}.")
+        means = {name: float(values.mean(dtype=float)) for name, values in tallies.items()}
+        total = {name: float(values.sum(dtype=float)) for name, values in counts.items()}
+        attention = None
+        if "attended" in total:
+            attention = {
+                "precision": ratio(total["rightly_attended"], total["attended"]),
+                "recall": ratio(total["rightly_attended"], total["targeted"]),
+            }
+        bits = total["messages"] * self.game.team.message_bits
+        return {
+            "score": float(scores.mean()),
+            "score_std": float(scores.std()),
+            "episodes": count,
+            "metrics": self.game.world.summarise(means, float(scores.mean())),
+            "episode_steps": total["steps"] / count,
+            "bits_per_step": ratio(bits, total["agent_steps"]),
+            "attention": attention,
+        }
+
+    def _count(self, moment: Moment) -> tuple[dict[str, Array], dict[str, Array]]:
+        now, after, outcome = moment.before.now, moment.after.now, moment.outcome
+        counts = {
+            "steps": jnp.ones(()),
+            "agent_steps": now.alive.sum(),
+            "messages": outcome.sent.sum(),
+        }
+        target = self.game.target(now, after)
+        if outcome.heard.attention is not None and target is not None:
+            attended = outcome.heard.attention[-1] > 0.5
+            targeted = target & outcome.packets.arrived[-1]
+            counts["attended"], counts["targeted"] = attended.sum(), targeted.sum()
+            counts["rightly_attended"] = (attended & targeted).sum()
+        return after.tally(now), counts
+
+
+def ratio(part: float, whole: float) -> float | None:
+    return float(part / whole) if whole else None

@@ -1,0 +1,41 @@
+"""Attentional message processing (Peng, Zhang and Luo, 2018), equations 5 to 7:
+
+c_i = sum_j sigmoid(v . tanh(W m_i + U m_j)) m_j
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from heedful.layers import RELU_GAIN, Linear, Vector, relu, sigmoid, tanh
+from heedful.limits import Width
+from heedful.methods import Broadcast, Heard, Inbox, Sizes, Weights
+
+
+@dataclass(frozen=True)
+class AMP(Broadcast):
+    attention_width: Width = 32
+    # Weigh relu(P m_i + Q m_j) in place of m_j, so that a message is read in the receiver's context.
+    context: bool = True
+
+    def build(self, sizes: Sizes, rng: np.random.Generator) -> Weights:
+        width = self.width or sizes.thought
+        weights = {name: Linear(width, self.attention_width, rng) for name in "WU"}
+        weights["v"] = Linear(self.attention_width, 1, rng)
+        if self.context:
+            weights |= {name: Linear(width, width, rng, RELU_GAIN) for name in "PQ"}
+        return super().build(sizes, rng) | weights
+
+    def receive(self, weights: Weights, thought: Vector, inbox: Inbox) -> Heard:
+        def pairs(mine: str, theirs: str) -> Array:
+            return weights[mine](inbox.own)[None] + weights[theirs](inbox.unmasked)
+
+        scores = weights["v"](tanh(pairs("W", "U")))[:, 0]
+        attention = self.weigh(scores) * inbox.arrived
+        values = relu(pairs("P", "Q")) if self.context else None
+        return Heard(inbox.total(attention, values), attention, scores)
+
+    def weigh(self, scores: Array) -> Array:
+        return sigmoid(scores)

@@ -1,0 +1,127 @@
+"""What a communication method is. It is written for one agent; the team does the rest."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from pydantic import Field
+
+from heedful.layers import Linear, Vector, tanh
+from heedful.limits import Width
+
+Weights = dict[str, Any]
+Rounds = Annotated[int, Field(ge=1, le=8)]
+
+
+class Sizes(NamedTuple):
+    thought: int
+    agents: int
+
+
+class Cues(NamedTuple):
+    """What a sender has besides its thought."""
+
+    choice: Int[Array, ""]  # sampled on the last step; -1 on an agent's first
+    signal: Bool[Array, ""] | None  # raised by the world
+    key: PRNGKeyArray
+    training: bool
+
+
+class Message(NamedTuple):
+    """All that a receiver may use must be in the payload. Keep its values within [-1, 1]."""
+
+    payload: Float[Array, "... width"]
+    sent: Any = True
+
+
+class Inbox(NamedTuple):
+    """What reached one agent, with a row for each sender. Its own row never arrives."""
+
+    #: Every payload, arrived or not, so that work on a broadcast is done once for all receivers.
+    #: Whatever is made from this must pass through `total` or `softmax`, or it leaks.
+    unmasked: Float[Array, "senders width"]
+    arrived: Bool[Array, " senders"]
+    own: Vector  # what this agent said itself
+
+    @property
+    def payloads(self) -> Float[Array, "senders width"]:
+        """0 where nothing arrived."""
+        return jnp.where(self.arrived[:, None], self.unmasked, 0)
+
+    def total(self, weights: Float[Array, " senders"], values: Array | None = None) -> Vector:
+        """A weighted sum over what arrived: of the payloads, or of `values` made from them."""
+        operands = jnp.where(self.arrived, weights, 0), self.unmasked if values is None else values
+        return jnp.matmul(*jax.lax.optimization_barrier(operands))  # see `Linear` for why
+
+    def softmax(self, scores: Float[Array, " senders"]) -> Float[Array, " senders"]:
+        return jax.nn.softmax(jnp.where(self.arrived, scores, -1e9)) * self.arrived
+
+
+class Heard(NamedTuple):
+    content: Vector
+    attention: Float[Array, "... senders"] | None = None
+    scores: Float[Array, "... senders"] | None = None  # whatever `Method.loss` needs
+
+
+@dataclass(frozen=True)
+class Method:
+    """A method's fields are its `method.*` settings. This base neither speaks nor hears."""
+
+    #: False: speak, then listen, within a step. True: hear the last step's messages, then speak.
+    listens_first: ClassVar[bool] = False
+    learns: ClassVar[bool] = True
+    needs_signals: ClassVar[bool] = False
+
+    @property
+    def exchanges(self) -> int:
+        """Rounds of talk in one step."""
+        return getattr(self, "rounds", 1)
+
+    @property
+    def target_name(self) -> str | None:
+        return getattr(self, "target", None)
+
+    @property
+    def choices(self) -> int:
+        """How many options a sampled choice has, such as a gate or a symbol. 0: there is none."""
+        return 0
+
+    @property
+    def discrete_bits(self) -> float | None:
+        """The bits in a deployed message, if it is discrete."""
+        return None
+
+    @property
+    def vocabulary(self) -> Float[np.ndarray, "words width"] | None:
+        """Every payload, if they are few. With `choices`, choice k sends word k."""
+        return None
+
+    def build(self, sizes: Sizes, rng: np.random.Generator) -> Weights:
+        return {}
+
+    def send(self, weights: Weights, thought: Vector, cues: Cues) -> Message:
+        return Message(jnp.zeros(0), sent=False)
+
+    def receive(self, weights: Weights, thought: Vector, inbox: Inbox) -> Heard:
+        return Heard(jnp.zeros(0))
+
+    def loss(self, heard: Heard, target: Bool[Array, "... senders"]) -> Float[Array, "... senders"]:
+        """A loss for each edge. It is used if the method has a `target` setting."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Broadcast(Method):
+    """Sends a learned vector. With no `width`, it sends its thought as it is."""
+
+    width: Width | None = 32
+    rounds: Rounds = 1
+
+    def build(self, sizes: Sizes, rng: np.random.Generator) -> Weights:
+        return {"say": Linear(sizes.thought, self.width, rng)} if self.width else {}
+
+    def send(self, weights: Weights, thought: Vector, cues: Cues) -> Message:
+        return Message(tanh(weights["say"](thought)) if self.width else thought)

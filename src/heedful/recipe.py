@@ -1,0 +1,91 @@
+"""All that decides a run: its world, method, seed and fully resolved settings."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from pydantic import BaseModel
+
+from heedful import registry
+from heedful.limits import MAX_SEED, UsageError
+from heedful.registry import BUILT_IN, Factory, Kind
+from heedful.settings import ChannelSettings, ModelSettings, Settings, TrainSettings
+from heedful.sources import SECTIONS, Flat, Tuned
+from heedful.validation import schema_of, validated
+
+FIXED_SCHEMAS = {"model": ModelSettings, "channel": ChannelSettings, "train": TrainSettings}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    world: str
+    method: str
+    seed: int
+    settings: Settings = field(default_factory=Settings)
+    #: Outside code that may be run: what the user named or passed, and never what a file names.
+    allowed: dict[Kind, str | Factory] = field(default_factory=dict)
+
+    @classmethod
+    def named(cls, world: str | Factory, method: str | Factory | None, seed: int) -> "Recipe":
+        """A recipe whose settings are still to be resolved."""
+        world_name = registry.name_of("world", world)
+        method = method or Tuned(world_name).method
+        method_name = registry.name_of("method", method)
+        return cls(
+            world_name, method_name, checked_seed(seed), allowed={"world": world, "method": method}
+        )
+
+    def resolved(self, preset: str | None, given: Flat) -> "Recipe":
+        """Later wins: the world's tuned defaults, the preset, what was given."""
+        flat = Tuned(self.world).settings(self.method, preset, given) | given
+        sections = {
+            section: validated(section, self.schema(section), _section(flat, section))
+            for section in SECTIONS
+        }
+        return replace(self, settings=Settings.model_validate(sections))
+
+    def changed(self, given: Flat) -> "Recipe":
+        sections = self.settings.model_dump()
+        for section in {key.partition(".")[0] for key in given}:
+            values = sections[section] | _section(given, section)
+            sections[section] = validated(section, self.schema(section), values)
+        return replace(self, settings=Settings.model_validate(sections))
+
+    def schema(self, section: Any) -> type[BaseModel]:
+        return FIXED_SCHEMAS.get(section) or schema_of(self.factory(section))
+
+    def factory(self, kind: Kind) -> Factory:
+        name = getattr(self, kind)
+        source = name if name in BUILT_IN[kind] else self.allowed.get(kind)
+        if source is None:
+            raise UsageError(
+                f"This run's {kind} is outside code, {name!r}, which heedful runs only if you ask."
+                f" Name it again with --{kind}, or pass --trust."
+            )
+        return registry.load(kind, source) if isinstance(source, str) else source
+
+    def make(self, kind: Kind) -> Any:
+        return self.factory(kind)(**getattr(self.settings, kind))
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.world in BUILT_IN["world"] and self.method in BUILT_IN["method"]
+
+    def flat(self) -> Flat:
+        """Everything, in a form that shows how two recipes differ."""
+        settings = {
+            f"{section}.{name}": value
+            for section, values in self.settings.model_dump().items()
+            for name, value in values.items()
+        }
+        return {"world": self.world, "method": self.method, "seed": self.seed} | settings
+
+
+def checked_seed(seed: int) -> int:
+    if not 0 <= seed <= MAX_SEED or seed != int(seed):
+        raise UsageError(f"A seed is a whole number from 0 to {MAX_SEED:,}, not {seed}.")
+    return int(seed)
+
+
+def _section(flat: Flat, section: str) -> dict[str, Any]:
+    prefix = f"{section}."
+    return {key.removeprefix(prefix): v for key, v in flat.items() if key.startswith(prefix)}

@@ -1,0 +1,84 @@
+"""The built-in worlds and methods, and code that a user names. Listing them imports nothing."""
+
+import runpy
+import sys
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from heedful.limits import UsageError, unknown
+
+Kind = Literal["world", "method"]
+Factory = Callable[..., Any]
+
+
+class Entry(NamedTuple):
+    factory: str
+    about: str
+
+
+BUILT_IN: dict[Kind, dict[str, Entry]] = {
+    "world": {
+        "predator-prey-toxin": Entry(
+            "PredatorPreyToxin", "Predators catch prey in pairs and dodge toxins"
+        ),
+    },
+    "method": {
+        "random": Entry("Random", "Uniform actions, with no training"),
+        "il": Entry("Independent", "Independent learners: the silent control"),
+        "dial": Entry("DIAL", "Bits, heard on the next step"),
+        "vain": Entry("VAIN", "Attention by the distance between keys"),
+        "commnet": Entry("CommNet", "The mean of the others' messages"),
+        "amp": Entry("AMP", "Sigmoid attention, learnt from reward"),
+        "samp": Entry("SAMP", "Sigmoid attention, learnt from who ought to listen to whom"),
+    },
+}
+
+
+def name_of(kind: Kind, given: str | Factory) -> str:
+    """The name under which a run records a world or a method."""
+    if not isinstance(given, str):
+        if not callable(given):
+            raise UsageError(f"A {kind} is given as a name or a factory, not as {given!r}.")
+        named = given if hasattr(given, "__qualname__") else getattr(given, "func", type(given))
+        return f"{named.__module__}:{named.__qualname__}"
+    if ":" in given:
+        return given
+    plain = given.strip().lower().replace("_", "-")
+    if plain not in BUILT_IN[kind]:
+        raise unknown(kind, given, BUILT_IN[kind])
+    return plain
+
+
+def load(kind: Kind, name: str) -> Factory:
+    """The factory with a built-in name, or the one at `module:name` or `path/file.py:name`."""
+    if name in BUILT_IN[kind]:
+        module = import_module(f"heedful.{kind}s.{name.replace('-', '_')}")
+        return getattr(module, BUILT_IN[kind][name].factory)
+    place, _, attribute = name.rpartition(":")
+    names = _run_file(Path(place)) if place.endswith(".py") else _import(place)
+    if not callable(names.get(attribute)):
+        public = [key for key, value in names.items() if callable(value) and key[0] != "_"]
+        raise unknown(f"factory in {place} called", attribute, public)
+    return names[attribute]
+
+
+def _run_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise UsageError(f"There is no file {path}.")
+    folder = str(path.resolve().parent)
+    if folder not in sys.path:
+        sys.path.append(folder)  # so that it can import its neighbours, as a script can
+    return runpy.run_path(str(path), run_name=f"heedful_user_{path.stem}")
+
+
+def _import(module: str) -> dict[str, Any]:
+    if "" not in sys.path:
+        sys.path.append("")  # a console script, unlike `python`, leaves the working folder out
+    parts = module.split(".")
+    for depth in range(1, len(parts) + 1):
+        if not parts[depth - 1] or find_spec(".".join(parts[:depth])) is None:
+            raise UsageError(f"There is no module {module!r}. Is it installed?")
+    return vars(import_module(module))

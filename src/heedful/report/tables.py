@@ -1,0 +1,46 @@
+"""A comparison's table, for a spreadsheet."""
+
+import csv
+import io
+from pathlib import Path
+from typing import Any
+
+from heedful.runs.files import write_atomically
+
+Table = dict[str, Any]
+
+
+def label(row: dict[str, Any]) -> str:
+    return " ".join([row["method"], *(f"{key}={value}" for key, value in row["settings"].items())])
+
+
+def columns(table: Table, field: str) -> list[str]:
+    """The names that any row has under `field`, in order."""
+    return list(dict.fromkeys(name for row in table["rows"] for name in row[field]))
+
+
+def write_csv(path: Path, table: Table) -> None:
+    varied, metrics = columns(table, "settings"), columns(table, "metrics")
+    seeds = [f"seed_{seed}" for seed in table["seeds"]]
+    lines = [["method", *varied, "score", "ci_low", "ci_high", *metrics, "bits_per_step", *seeds]]
+    lines += [
+        [
+            row["method"],
+            *map(row["settings"].get, varied),
+            row["score"],
+            *(row["ci"] or [None, None]),
+            *map(row["metrics"].get, metrics),
+            row["bits_per_step"],
+            *row["seed_scores"],
+        ]
+        for row in table["rows"]
+    ]
+    text = io.StringIO()
+    csv.writer(text).writerows([map(_inert, line) for line in lines])
+    write_atomically(path, text.getvalue())
+
+
+def _inert(cell: Any) -> Any:
+    """Keep a spreadsheet from running text as a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

@@ -1,0 +1,94 @@
+"""Checkpoints: named arrays in safetensors files. The newest two are kept."""
+
+import logging
+import zlib
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from heedful.core import Tree
+from heedful.limits import UsageError
+from heedful.runs.files import write_atomically
+
+log = logging.getLogger(__name__)
+KEPT = 2
+
+
+class Checkpoint(NamedTuple):
+    arrays: dict[str, np.ndarray]
+
+    @property
+    def steps(self) -> int:
+        return int(self.arrays["steps"])
+
+    @property
+    def seconds(self) -> float:
+        """Spent on training so far, without compilation."""
+        return float(self.arrays["seconds"])
+
+    def restore(self, like: Tree, prefix: str = "") -> Tree:
+        """The arrays whose names start with `prefix`, in the structure of `like`."""
+
+        def fill(path: Any, leaf: Any) -> Any:
+            name = prefix + _name(path)
+            array = self.arrays.get(name)
+            if array is not None and _is_key(leaf):
+                return jax.random.wrap_key_data(array, dtype=leaf.dtype)
+            if array is None or array.shape != leaf.shape:
+                found = "missing" if array is None else array.shape
+                raise UsageError(
+                    f"The stored team does not fit these settings: {name} is {found}"
+                    f" and would have to be {leaf.shape}."
+                )
+            return array
+
+        return jax.tree.map_with_path(fill, like)
+
+
+def save(folder: Path, state: Any, seconds: float) -> None:
+    arrays = {
+        _name(path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
+        for path, leaf in jax.tree.leaves_with_path(state)
+    } | {"seconds": np.asarray(seconds)}
+    arrays["checksum"] = np.asarray(_checksum(arrays), np.uint32)
+    folder.mkdir(exist_ok=True)
+    path = folder / f"step-{int(arrays['steps']):010}.safetensors"
+    write_atomically(path, safetensors.numpy.save(arrays))
+    for old in [other for other in _oldest_first(folder) if other <= path][:-KEPT]:
+        old.unlink()
+
+
+def newest(folder: Path) -> Checkpoint | None:
+    """The newest checkpoint that is whole."""
+    for path in reversed(_oldest_first(folder)):
+        try:
+            arrays = safetensors.numpy.load(path.read_bytes())
+            if arrays.pop("checksum", None) == _checksum(arrays):
+                return Checkpoint(arrays)
+        except (SafetensorError, FileNotFoundError):
+            pass
+        log.warning("%s is damaged, so it is passed over.", path)
+    return None
+
+
+def _oldest_first(folder: Path) -> list[Path]:
+    return sorted(folder.glob("step-*.safetensors"))
+
+
+def _checksum(arrays: dict[str, np.ndarray]) -> int:
+    checksum = 0
+    for name in sorted(arrays):
+        checksum = zlib.crc32(arrays[name].tobytes(), checksum)
+    return checksum
+
+
+def _name(path: Any) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _is_key(leaf: Any) -> bool:
+    return jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

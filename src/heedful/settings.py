@@ -1,0 +1,67 @@
+"""The `model`, `channel` and `train` settings. Worlds and methods declare their own."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from heedful.limits import Episodes, Fraction, Positive, Weight, Width
+
+Steps = Annotated[int, Field(ge=0, le=4_000_000_000)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class ModelSettings(Section):
+    width: Width = 64
+    layers: Annotated[int, Field(ge=1, le=16)] = 1
+    memory: Literal["none", "gru", "lstm"] = "none"
+    reader: Literal["dense", "lstm", "branch"] = "dense"
+    shared: bool = True
+    names: bool = True
+
+    @field_validator("memory", mode="before")
+    @classmethod
+    def _none_is_a_name(cls, value: Any) -> Any:
+        return "none" if value is None else value
+
+
+class ChannelSettings(Section):
+    drop: Fraction = 0.0
+    noise: Weight = 0.0
+    bits: Annotated[int, Field(ge=1, le=16)] | None = None
+    delay: Annotated[int, Field(ge=0, le=256)] = 0
+    range: Weight | None = None
+
+
+class TrainSettings(Section):
+    steps: Annotated[Steps, Field(ge=1)] = 2_000_000
+    objective: Literal["ppo", "a2c"] = "ppo"
+    worlds: Annotated[int, Field(ge=1, le=262_144)] = 128
+    rollout: Annotated[int, Field(ge=1, le=8192)] = 32
+    epochs: Annotated[int, Field(ge=1, le=100)] = 1
+    minibatches: Annotated[int, Field(ge=1, le=4096)] = 8
+    learning_rate: Weight = 3e-3
+    final_learning_rate: Fraction = 0.05
+    discount: Fraction = 0.98
+    gae_lambda: Fraction = 0.9
+    clip: Positive = 0.2
+    entropy_weight: Weight = 0.03
+    final_entropy_weight: Fraction = 1.0
+    value_weight: Weight = 0.5
+    gradient_clip: Positive = 1.0
+    team_reward: Fraction = 0.0
+    normalise: bool = True
+    log_every: Annotated[Steps, Field(ge=1)] | None = None
+    eval_every: Annotated[Steps, Field(ge=1)] | None = None
+    eval_episodes: Episodes = 256
+    greedy: bool = False
+
+
+class Settings(Section):
+    world: dict[str, Any] = {}
+    method: dict[str, Any] = {}
+    model: ModelSettings = ModelSettings()
+    channel: ChannelSettings = ChannelSettings()
+    train: TrainSettings = TrainSettings()

@@ -1,0 +1,94 @@
+"""Where settings come from. Each source gives a flat dict such as {"train.steps": 1000}."""
+
+import ast
+import tomllib
+from collections.abc import Iterable, Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from heedful.limits import UsageError, unknown
+from heedful.registry import BUILT_IN
+
+SECTIONS = ("world", "method", "model", "channel", "train")
+WORDS = {"true": True, "false": False, "none": None, "null": None}
+MAX_FILE_BYTES = 2**20
+Flat = dict[str, Any]
+
+
+def flatten(settings: Mapping[str, Any]) -> Flat:
+    """Accept both {"train": {"steps": 1}} and {"train.steps": 1}."""
+    flat = {}
+    for key, value in settings.items():
+        section, _, name = key.strip().partition(".")
+        if section.lower() not in SECTIONS:
+            if not name and not isinstance(value, Mapping):
+                raise UsageError(f"{key!r} needs a section, one of: {', '.join(SECTIONS)}.")
+            raise unknown("section of settings", section, SECTIONS)
+        if not name and not isinstance(value, Mapping):
+            raise UsageError(f"{section!r} is a section: set one of its keys, as {section}.KEY.")
+        for inner, item in ({name: value} if name else value).items():
+            is_word = isinstance(item, str) and item.lower() in ("none", "null")  # TOML has no None
+            flat[f"{section.lower()}.{inner.replace('-', '_')}"] = None if is_word else item
+    return flat
+
+
+def parse_value(text: str) -> Any:
+    """Numbers, truth values and lists as they are usually typed; anything else is text."""
+    text = text.strip()
+    try:
+        return ast.literal_eval(text)
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return WORDS.get(text.lower(), text)
+
+
+def split_assignment(assignment: str) -> tuple[str, str]:
+    key, equals, text = assignment.partition("=")
+    if not equals or not text.strip():
+        raise UsageError(f"Expected KEY=VALUE, such as train.worlds=64, but got {assignment!r}.")
+    return key, text
+
+
+def from_assignments(assignments: Iterable[str]) -> Flat:
+    return flatten({key: parse_value(text) for key, text in map(split_assignment, assignments)})
+
+
+def from_file(path: str | Path) -> Flat:
+    try:
+        if Path(path).stat().st_size > MAX_FILE_BYTES:
+            raise UsageError(f"it is over the limit of {MAX_FILE_BYTES:,} bytes.")
+        return flatten(tomllib.loads(Path(path).read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError:
+        raise UsageError(f"Cannot read {path}: save it as UTF-8.") from None
+    except (OSError, tomllib.TOMLDecodeError, UsageError) as error:
+        raise UsageError(f"Cannot read {path}: {getattr(error, 'strerror', error)}") from None
+
+
+class Tuned:
+    """A world's tuned defaults and presets: rules in `tuned/`, of which the later wins."""
+
+    def __init__(self, world: str):
+        name = world if world in BUILT_IN["world"] else "any-world"
+        table = tomllib.loads((files("heedful") / "tuned" / f"{name}.toml").read_text("utf-8"))
+        self.method: str = table["method"]
+        self.rivals: list[str] = table["rivals"]
+        self._rules: list[dict[str, Any]] = table["rules"]
+
+    @property
+    def presets(self) -> list[str]:
+        named = (rule.get("when", {}).get("preset", []) for rule in self._rules)
+        return sorted({name for names in named for name in names})
+
+    def settings(self, method: str, preset: str | None, given: Flat) -> Flat:
+        if preset is not None and preset.lower() not in self.presets:
+            raise unknown("preset for this world called", preset, self.presets)
+        facts = {
+            "method": method,
+            "preset": preset and preset.lower(),
+            "level": given.get("world.level"),
+        }
+        flat: Flat = {}
+        for rule in self._rules:
+            if all(facts[fact] in values for fact, values in rule.get("when", {}).items()):
+                flat |= flatten({key: value for key, value in rule.items() if key != "when"})
+        return flat

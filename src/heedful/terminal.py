@@ -1,0 +1,113 @@
+"""Progress on standard error, and results on standard output."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Table
+
+from heedful.report.tables import columns, label
+
+QUIET_SECONDS = 10
+
+
+def console(stderr: bool = False) -> Console:
+    """One that shows users' text as it is, and never squeezes a table meant for a file."""
+    width = None if Console(stderr=stderr).is_terminal else 240
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=width)
+
+
+@contextmanager
+def progress(title: str, shown: bool) -> Iterator[Callable[..., None]]:
+    """Gives `update(steps, total, score=None)`. It draws a bar, or in a log, a line now and then."""
+    screen = console(stderr=True)
+    is_live = screen.is_terminal or screen.is_jupyter
+    parts = [
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TextColumn("{task.fields[note]}"),
+    ]
+    bar = Progress(*parts, console=screen, disable=not (shown and is_live), redirect_stdout=False)
+    task = bar.add_task(title, total=None, note="compiling")
+    printed, last_score = 0.0, None
+
+    def update(steps: int, total: int, score: float | None = None) -> None:
+        nonlocal printed, last_score
+        last_score = last_score if score is None else score
+        state = bar.tasks[0]
+        if state.total is None:  # steps from before a resume must not count towards the speed
+            bar.reset(task, total=total, completed=steps)
+        bar.update(task, completed=min(steps, total))
+        notes = [f"{steps:,} of {total:,} steps"]
+        if last_score is not None:
+            notes.append(f"score {last_score:,.1f}")
+        if state.speed and state.time_remaining is not None:
+            notes += [
+                f"{state.speed:,.0f} steps/s",
+                f"{timedelta(seconds=state.time_remaining)} left",
+            ]
+        bar.update(task, note=", ".join(notes))
+        if shown and not is_live and time.monotonic() - printed > QUIET_SECONDS:
+            printed = time.monotonic()
+            screen.print(f"{title}: {', '.join(notes)}")
+
+    with bar if not bar.disable else nullcontext():
+        yield update
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}" if abs(value) >= 1e-3 else "0"
+
+
+def interval(ends: list[float] | None) -> str:
+    return f"{number(ends[0])} to {number(ends[1])}" if ends else "-"
+
+
+def show_result(result: dict[str, Any]) -> None:
+    spread = f"sd {number(result['score_std'])} over {result['episodes']:,} episodes"
+    lines = {"score": f"{number(result['score'])} ({spread})"}
+    lines |= {name: number(value) for name, value in result["metrics"].items()}
+    lines |= {f"attention {name}": number(v) for name, v in (result["attention"] or {}).items()}
+    lines["bits sent"] = f"{number(result['bits_per_step'])} per agent per step"
+    if result.get("steps_per_second"):
+        lines["trained"] = (
+            f"{result['steps']:,} steps at {result['steps_per_second']:,.0f} a second"
+        )
+    if "run" in result:
+        lines["run"] = result["run"]
+    width = max(map(len, lines))
+    for name, text in lines.items():
+        print(f"{name:{width}}  {text}")
+
+
+def show_table(table: dict[str, Any]) -> None:
+    metrics = columns(table, "metrics")
+    rows = [
+        [
+            label(row),
+            number(row["score"]),
+            interval(row["ci"]),
+            *(number(row["metrics"].get(name)) for name in metrics),
+            number(row["bits_per_step"]),
+            " ".join(map(number, row["seed_scores"])),
+        ]
+        for row in table["rows"]
+    ]
+    show_grid(["method", "score", "95% interval", *metrics, "bits", "each seed"], rows)
+    print(f"The runs, table.csv and curves.png are in {table['out']}")
+
+
+def show_grid(header: list[str], rows: list[list[str]], numeric: bool = True) -> None:
+    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    for index, name in enumerate(header):
+        grid.add_column(name, justify="right" if index and numeric else "left", overflow="fold")
+    for row in rows:
+        grid.add_row(*row)
+    console().print(grid)

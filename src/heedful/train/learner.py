@@ -1,0 +1,162 @@
+"""One update, and a compiled stretch of them."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jaxtyping import Array, Int, PRNGKeyArray, UInt32
+
+from heedful.brain import Brain
+from heedful.core import stream
+from heedful.rollout import Finished, Game, Play, Row
+from heedful.settings import TrainSettings
+from heedful.train import returns
+from heedful.train.objectives import Batch, loss
+from heedful.train.returns import Scale
+
+FAULTS = ("a reward", "an observation", "the gradient")
+
+
+class TrainState(NamedTuple):
+    """All that training depends on. A checkpoint holds exactly this."""
+
+    brain: Brain
+    optimiser: optax.OptState
+    scale: Scale
+    play: Play
+    seed: UInt32[Array, ""]
+    updates: UInt32[Array, ""]
+    steps: UInt32[Array, ""]
+
+
+class Summary(NamedTuple):
+    """Sums over some updates."""
+
+    updates: Int[Array, ""]
+    finished: Finished
+    terms: dict[str, Array]
+    #: If a number was not finite: 1 + an index into FAULTS, then the world and the agent.
+    fault: Int[Array, "3"]
+
+
+@dataclass(frozen=True)
+class Learner:
+    game: Game
+    settings: TrainSettings
+
+    @cached_property
+    def optimiser(self) -> optax.GradientTransformation:
+        clip = optax.clip_by_global_norm(self.settings.gradient_clip)
+        return optax.flatten(optax.chain(clip, optax.scale_by_adam()))
+
+    @cached_property
+    def sequence_length(self) -> int:
+        """A team that carries nothing between steps can have its rows shuffled freely."""
+        carries = jax.tree.leaves(jax.eval_shape(self.game.team.start))
+        return self.settings.rollout if carries else 1
+
+    @property
+    def sequences(self) -> int:
+        return self.settings.worlds * self.settings.rollout // self.sequence_length
+
+    def start(self, brain: Brain, seed: UInt32[Array, ""]) -> TrainState:
+        keys = jax.random.split(stream(seed, 0), self.settings.worlds)
+        play, zero = jax.vmap(self.game.begin)(keys), jnp.uint32(0)
+        scale = Scale(jnp.float32(0), jnp.float32(1))
+        return TrainState(brain, self.optimiser.init(brain), scale, play, seed, zero, zero)
+
+    @property
+    def dials(self) -> dict[str, Any]:
+        """Settings that are passed to the compiled code, so that one compilation serves them all."""
+        floats = {name: value for name, value in self.settings if isinstance(value, float)}
+        return jax.tree.map(np.float32, floats | {"steps": self.settings.steps})
+
+    def run_until(
+        self, state: TrainState, steps: UInt32[Array, ""], dials: dict[str, Any]
+    ) -> tuple[TrainState, Summary]:
+        """Update until `steps` have been taken in all, or a number is not finite."""
+        learner = replace(self, settings=self.settings.model_copy(update=dials))
+        update = jax.jit(lambda state: learner.update(state))  # traced once, though used twice
+
+        def again(carry: tuple[TrainState, Summary]) -> tuple[TrainState, Summary]:
+            state, summary = update(carry[0])
+            return state, jax.tree.map(jnp.add, carry[1], summary)
+
+        def unfinished(carry: tuple[TrainState, Summary]) -> Array:
+            return (carry[0].steps < steps) & (carry[1].fault[0] == 0)
+
+        nothing = jax.tree.map(jnp.zeros_like, update.eval_shape(state)[1])
+        return jax.lax.while_loop(unfinished, again, (state, nothing))
+
+    def update(self, state: TrainState) -> tuple[TrainState, Summary]:
+        play_key, shuffle_key = jax.random.split(stream(state.seed, state.updates + 1))
+        play, rows, last_value, finished = self.game.collect(
+            state.brain, state.play, play_key, self.settings.rollout
+        )
+        batch, scale = self.prepare(state, rows, last_value)
+        brain, optimiser, terms = self._fit(state, batch, shuffle_key)
+        is_sound = jnp.isfinite(terms["gradient_norm"])
+        fault = jax.lax.cond(is_sound, lambda: jnp.zeros(3, int), lambda: _find_fault(rows))
+        steps = state.steps + finished.steps.astype(jnp.uint32)
+        state = TrainState(brain, optimiser, scale, play, state.seed, state.updates + 1, steps)
+        return state, Summary(jnp.int32(1), finished, terms, fault)
+
+    def prepare(self, state: TrainState, rows: Row, last_value: Array) -> tuple[Batch, Scale]:
+        settings, scale = self.settings, state.scale
+        rewards = returns.share(rows.reward, rows.acts, settings.team_reward)
+        values, last_value = scale.restore(rows.value), scale.restore(last_value)
+        flags = rows.acts, rows.continues
+        advantages = returns.advantages(
+            rewards, values, last_value, *flags, settings.discount, settings.gae_lambda
+        )
+        targets = values + advantages
+        if settings.normalise:
+            rate = jnp.maximum(1 / (state.updates + 2), 0.01) * rows.acts.any()
+            scale = scale.towards(Scale.of(targets, rows.acts), rate)
+            advantages = Scale.of(advantages, rows.acts).standardise(advantages)
+        if rows.goal is not None:
+            rows = rows._replace(goal=returns.next_goals(rows.goal, *flags))
+        return Batch(state.play.carry, rows, advantages, scale.standardise(targets)), scale
+
+    def _fit(
+        self, state: TrainState, batch: Batch, key: PRNGKeyArray
+    ) -> tuple[Brain, optax.OptState, dict[str, Array]]:
+        settings = self.settings
+        progress = state.steps / jnp.float32(settings.steps)
+        learning_rate = settings.learning_rate * (1 + (settings.final_learning_rate - 1) * progress)
+        entropy_weight = settings.entropy_weight * (
+            1 + (settings.final_entropy_weight - 1) * progress
+        )
+        shape = (self.sequence_length, self.sequences)
+        series = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), batch[1:])
+        size = self.sequences // settings.minibatches
+
+        def descend(carry: tuple[Brain, Any], index: Array) -> tuple[Any, dict[str, Array]]:
+            brain, optimiser = carry
+            # Neighbouring sequences come from different worlds, so a slice is as good as a shuffle.
+            take = partial(jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
+            minibatch = Batch(
+                jax.tree.map(take, batch.carry), *jax.tree.map(partial(take, axis=1), series)
+            )
+            gradient, terms = jax.grad(loss, has_aux=True)(
+                brain, self.game.team, minibatch, settings, entropy_weight
+            )
+            direction, optimiser = self.optimiser.update(gradient, optimiser)
+            brain = jax.tree.map(lambda w, d: w - learning_rate * d, brain, direction)
+            return (brain, optimiser), terms | {"gradient_norm": optax.tree.norm(gradient)}
+
+        order = jnp.argsort(jax.random.bits(key, (settings.epochs, settings.minibatches))).ravel()
+        (brain, optimiser), terms = jax.lax.scan(descend, (state.brain, state.optimiser), order)
+        return brain, optimiser, jax.tree.map(jnp.mean, terms)
+
+
+def _find_fault(rows: Row) -> Int[Array, "3"]:
+    """The earliest bad number that the world gave, or else the gradient."""
+    bad_observation = rows.view.alive & ~jnp.isfinite(rows.view.observation).all(-1)
+    bad = jnp.stack([~jnp.isfinite(rows.reward), bad_observation], axis=1)
+    _, kind, world, agent = jnp.unravel_index(bad.argmax(), bad.shape)
+    return jnp.stack([1 + jnp.where(bad.any(), kind, 2), world, agent])

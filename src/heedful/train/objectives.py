@@ -1,0 +1,84 @@
+"""The loss on a minibatch. PPO and A2C differ only in `POLICY_LOSSES`."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from heedful.brain import Brain, Percept
+from heedful.distributions import Categorical
+from heedful.rollout import Row
+from heedful.settings import TrainSettings
+from heedful.team import Carry, Outcome, Team
+from heedful.train.returns import masked_mean
+
+
+class Batch(NamedTuple):
+    """Sequences of rows, [time, sequence], with what the team carried into each."""
+
+    carry: Carry
+    rows: Row
+    advantages: Float[Array, "time sequences agents"]
+    returns: Float[Array, "time sequences agents"]
+
+
+def ppo(log_ratio: Array, advantage: Array, settings: TrainSettings) -> Array:
+    """The clipped surrogate (Schulman et al., 2017)."""
+    ratio = jnp.exp(log_ratio)
+    clipped = ratio.clip(1 - settings.clip, 1 + settings.clip)
+    return -jnp.minimum(ratio * advantage, clipped * advantage)
+
+
+def a2c(log_ratio: Array, advantage: Array, settings: TrainSettings) -> Array:
+    """The plain policy gradient: the ratio's denominator is a constant."""
+    return -log_ratio * advantage
+
+
+POLICY_LOSSES = {"ppo": ppo, "a2c": a2c}
+
+
+def replay(team: Team, brain: Brain, carry: Carry, rows: Row) -> Outcome:
+    """Play rows again with their choices and randomness, so that gradients reach the senders."""
+
+    def step(carry: Carry, inputs: tuple[Row, Percept]) -> tuple[Carry, Outcome]:
+        row, percept = inputs
+        return team.step(
+            brain, carry, row.view, row.key, "train", percept=percept, decision=row.decision
+        )
+
+    percepts = jax.vmap(jax.vmap(lambda view: team.perceive(brain, view)))(rows.view)
+    if len(rows.acts) == 1:  # a scan would hide the step from XLA's fusion
+        outcome = jax.vmap(step)(carry, jax.tree.map(lambda x: x[0], (rows, percepts)))[1]
+        return jax.tree.map(lambda x: x[None], outcome)
+    return jax.lax.scan(jax.vmap(step), carry, (rows, percepts))[1]
+
+
+def loss(
+    brain: Brain, team: Team, batch: Batch, settings: TrainSettings, entropy_weight: Array
+) -> tuple[Array, dict[str, Array]]:
+    rows, acts = batch.rows, batch.rows.acts
+    outcome = replay(team, brain, batch.carry, rows)
+    log_ratio = jnp.where(acts, outcome.log_prob - rows.log_prob, 0)
+    policy_loss = POLICY_LOSSES[settings.objective](log_ratio, batch.advantages, settings)
+    entropy = outcome.policy.entropy()
+    if outcome.choice_policy:
+        entropy += outcome.choice_policy.entropy()
+    terms = {
+        "policy_loss": masked_mean(policy_loss, acts),
+        "value_loss": masked_mean(jnp.square(outcome.value - batch.returns), acts),
+        "entropy": masked_mean(entropy, acts),
+        "approx_kl": masked_mean(jnp.expm1(log_ratio) - log_ratio, acts),
+    }
+    total = terms["policy_loss"] + settings.value_weight * terms["value_loss"]
+    total -= entropy_weight * terms["entropy"]
+    if rows.target is not None:
+        edges = outcome.packets.links & acts[:, :, None, :, None]
+        target = jnp.broadcast_to(rows.target[:, :, None], edges.shape)
+        terms["target_loss"] = masked_mean(team.method.loss(outcome.heard, target), edges)
+        total += terms["target_loss"]
+    if rows.goal is not None:
+        log_probs = Categorical.of(outcome.goal_logits).log_prob(rows.goal)
+        terms["goal_loss"] = -masked_mean(log_probs, rows.goal >= 0)
+        total += terms["goal_loss"]
+    return total, terms

@@ -1,0 +1,152 @@
+"""Predators catch prey in pairs and dodge toxins (Peng, Zhang and Luo, 2018)."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Annotated, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
+from pydantic import Field
+
+from heedful.core import Spec, TimeStep, World
+from heedful.limits import Agents, EpisodeSteps, Fraction, Positive, UsageError
+from heedful.worlds.lanes import cosine, random_words, worlds_last
+from heedful.worlds.rays import Eyes, squared_distances
+
+PUSHES = np.array([[-1, 0], [1, 0], [0, -1], [0, 1]], np.float32)  # left, right, up, down
+
+
+class Discs(NamedTuple):
+    position: Float[Array, "discs 2"]
+    velocity: Float[Array, "discs 2"]
+
+
+class State(NamedTuple):
+    predators: Discs
+    drifters: Discs  # the prey, then the toxins
+    time: Int[Array, ""]
+
+
+class Events(NamedTuple):
+    catches: Float[Array, " agents"]
+    collisions: Float[Array, " agents"]
+    prey_caught: Float[Array, ""]
+
+
+Both = tuple[Discs, Discs]
+
+
+@dataclass(frozen=True)
+class PredatorPreyToxin(World):
+    predators: Agents = 5
+    prey: Annotated[int, Field(ge=0, le=5000)] = 20
+    toxins: Annotated[int, Field(ge=0, le=5000)] = 10
+    size: Annotated[float, Field(gt=0, le=10_000)] = 256.0
+    radius: Positive = 4.0
+    predation_radius: Positive = 20.0
+    catchers: Agents = 2
+    push: Positive = 76.8
+    top_speed: Positive = 76.8
+    drift_speed: Annotated[float, Field(ge=0)] = 64.0
+    friction: Fraction = 0.975
+    ticks: Annotated[int, Field(ge=1, le=30)] = 3
+    tick_seconds: Positive = 1 / 30
+    rays: Annotated[int, Field(ge=4, le=360, multiple_of=4)] = 24
+    reach: Positive = 32.0
+    named: bool = True
+    catch_reward: float = 1.0
+    toxin_reward: float = -1.0
+    max_steps: EpisodeSteps = 500
+
+    def __post_init__(self) -> None:
+        if not self.radius < min(self.size / 2, self.reach, self.predation_radius):
+            raise UsageError(
+                "world.radius must be less than world.reach, world.predation_radius"
+                " and half of world.size."
+            )
+
+    @property
+    def eyes(self) -> Eyes:
+        return Eyes(
+            self.rays, self.reach, self.radius, self.size, self.named, self.predators, self.prey
+        )
+
+    @property
+    def spec(self) -> Spec:
+        values = self.rays * self.eyes.channels + 2
+        return Spec(self.predators, values, actions=4, max_steps=self.max_steps)
+
+    def reset(self, key: PRNGKeyArray) -> tuple[State, TimeStep]:
+        n = self.predators
+        noise = jax.random.bits(key, (n + self.prey + self.toxins,))
+        position, velocity = self._scatter(noise)
+        predators = Discs(position[:n], jnp.zeros((n, 2)))
+        state = State(predators, Discs(position[n:], velocity[n:]), jnp.int32(0))
+        return state, self._show(state, Events(jnp.zeros(n), jnp.zeros(n), jnp.zeros(())))
+
+    def step(
+        self, state: State, actions: Int[Array, " agents"], key: PRNGKeyArray
+    ) -> tuple[State, TimeStep]:
+        pushed = state.predators.velocity + self.push * jnp.asarray(PUSHES)[actions]
+        predators = Discs(state.predators.position, pushed.clip(-self.top_speed, self.top_speed))
+        seed = jax.random.key_data(key)
+        discs, events = worlds_last(self._advance)((predators, state.drifters), seed)
+        state = State(*discs, state.time + 1)
+        return state, self._show(state, events)
+
+    def summarise(self, means: dict[str, float], score: float) -> dict[str, float]:
+        collisions = means["collisions"]
+        return means | ({"scoring_rate": score / collisions} if collisions else {})
+
+    def _advance(self, discs: Both, seed: UInt32[Array, "words worlds"]) -> tuple[Both, Events]:
+        noise = random_words(seed, (self.ticks, self.prey + self.toxins))
+        discs, events = jax.lax.scan(self._tick, discs, noise)
+        return discs, jax.tree.map(lambda per_tick: per_tick.sum(0), events)
+
+    def _tick(self, discs: Both, noise: UInt32[Array, "discs worlds"]) -> tuple[Both, Events]:
+        predators, drifters = discs
+        apart = squared_distances(predators.position, drifters.position)
+        covering = apart[:, : self.prey] <= (self.predation_radius - self.radius) ** 2
+        touching = apart[:, self.prey :] < (2 * self.radius) ** 2
+        covering, touching = covering.astype(jnp.float32), touching.astype(jnp.float32)
+        caught = covering.sum(0) >= self.catchers
+        gone = jnp.concatenate([caught, touching.sum(0) > 0])[:, None]
+        drifters = jax.tree.map(partial(jnp.where, gone), self._scatter(noise), drifters)
+        events = Events((covering * caught[None]).sum(1), touching.sum(1), caught.sum(0, float))
+        return (self._slide(predators), self._bounce(drifters)), events
+
+    def _scatter(self, noise: UInt32[Array, "discs ..."]) -> Discs:
+        """Place discs anywhere, with any heading: 11 random bits for each axis, 10 for heading."""
+        axis = jnp.expand_dims(jnp.arange(2, dtype=jnp.uint32), (0, *range(2, noise.ndim + 1)))
+        cell = ((noise[:, None] >> (10 + 11 * axis)) & 2047).astype(int)
+        heading = cosine((((noise[:, None] + 256 * axis) & 1023).astype(int) + 0.5) / 1024)
+        position = self.radius + (cell + 0.5) / 2048 * (self.size - 2 * self.radius)
+        return Discs(position, self.drift_speed * heading)
+
+    def _move(self, discs: Discs) -> tuple[Array, Array]:
+        """Where discs would be after a tick, without walls and with them."""
+        free = discs.position + discs.velocity * self.tick_seconds
+        return free, free.clip(self.radius, self.size - self.radius)
+
+    def _slide(self, predators: Discs) -> Discs:
+        free, inside = self._move(predators)
+        return Discs(inside, jnp.where(inside == free, predators.velocity * self.friction, 0))
+
+    def _bounce(self, drifters: Discs) -> Discs:
+        free, inside = self._move(drifters)
+        velocity = jnp.where(inside == free, drifters.velocity, -drifters.velocity)
+        return Discs(2 * inside - free, velocity)
+
+    def _show(self, state: State, events: Events) -> TimeStep:
+        at, velocity = state.predators
+        discs = jnp.concatenate([at, state.drifters.position])
+        return TimeStep(
+            observation=self.eyes.read(discs, extras=velocity / self.top_speed),
+            reward=events.catches * self.catch_reward + events.collisions * self.toxin_reward,
+            truncated=state.time >= self.max_steps,
+            targets={"in_view": squared_distances(at, at) <= self.reach**2},
+            distances=jnp.sqrt(squared_distances(at, at)),
+            metrics={"catches": events.prey_caught, "collisions": events.collisions.sum()},
+        )
