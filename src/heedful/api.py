@@ -4,6 +4,7 @@ import hashlib
 import itertools
 import json
 import logging
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,16 +14,21 @@ from heedful import sources, terminal
 from heedful.brain import Brain
 from heedful.experiment import comparison, training
 from heedful.experiment.assembly import game_of
+from heedful.experiment.benefit import benefit
 from heedful.limits import UsageError
+from heedful.measures.audit import audit
+from heedful.measures.episodes import Episodes
 from heedful.measures.evaluation import Evaluator
 from heedful.recipe import Recipe, checked_seed
 from heedful.registry import Factory, Kind, name_of
+from heedful.report import verdict
 from heedful.rollout import Game
 from heedful.runs import checkpoints
 from heedful.runs.folder import RunFolder
 from heedful.sources import Flat, Tuned
 
 log = logging.getLogger(__name__)
+AUDIT_EPISODES = 128
 Place = str | Path
 Given = Mapping[str, Any] | None
 
@@ -60,6 +66,30 @@ class Run:
         train = recipe.settings.train
         return Evaluator(game, train.greedy)(brain, train.eval_episodes, recipe.seed)
 
+    def audit(
+        self,
+        silent: Sequence["Run | Place"] = (),
+        episodes: int | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        """Do the messages matter, and whose? `silent` names `il` runs to compare with."""
+        recipe = self._changed(None, AUDIT_EPISODES if episodes is None else episodes, seed)
+        gain = benefit(
+            self.path, [run.path if isinstance(run, Run) else Path(run) for run in silent]
+        )
+        game, brain = self._team(recipe)
+        train = recipe.settings.train
+        found = audit(Episodes(game, train.greedy), brain, train.eval_episodes, recipe.seed)
+        matches = (self.result or self.evaluate())["attention"]
+        attention = {"precision": None, "recall": None, "faithfulness": found.pop("faithfulness")}
+        attention |= matches or {}
+        has_attention = any(value is not None for value in attention.values())
+        found |= {"attention": attention if has_attention else None, "benefit": gain}
+        found["sentences"] = verdict.sentences(found)
+        if os.access(self.path, os.W_OK):
+            RunFolder(self.path).write("audit", found)
+        return found
+
     def _changed(self, settings: Given, episodes: int | None, seed: int | None) -> Recipe:
         given = sources.flatten(settings or {})
         for key in given:
@@ -74,7 +104,11 @@ class Run:
 
     def _team(self, recipe: Recipe) -> tuple[Game, Brain]:
         folder, game = RunFolder(self.path), game_of(recipe)
-        trained_on = folder.record().world_version
+        record, model = folder.record(), recipe.settings.model
+        is_resized = game.team.method.learns and game.team.spec.agents != record.spec["agents"]
+        if is_resized and (model.names or not model.shared):
+            raise UsageError("A team can change size only if model.shared and not model.names.")
+        trained_on = record.world_version
         if trained_on != game.world.version:
             log.warning(
                 "Trained on version %s of this world, not %s.", trained_on, game.world.version

@@ -67,6 +67,7 @@ class Brain(eqx.Module):
     method: Weights
     reader: DenseReader | LSTMReader
     memory: GRU | LSTM | None
+    final: Stack
     heads: Linear
     goal_layer: Stack | None
     goal_head: Linear | None
@@ -99,6 +100,7 @@ class Brain(eqx.Module):
         cell = {"none": None, "gru": GRU, "lstm": LSTM}[model.memory]
         self.memory = cell(width, rng) if cell else None
         self.recall = Linear(width, width, rng) if cell else None
+        self.final = Stack(width, width, model.final_layers, rng)
         self.heads = Linear(width, spec.actions + choices + 1, rng, gain=0.01)
         self.goal_layer = Stack(width, width, 1, rng) if spec.goals else None
         self.goal_head = Linear(width, len(spec.goals), rng, gain=0.01) if spec.goals else None
@@ -123,6 +125,7 @@ class Brain(eqx.Module):
         return thought + memory[0], memory
 
     def decide(self, thought: Vector) -> Heads:
+        thought = self.final(thought)
         outputs = self.heads(thought)
         action, choice, value = jnp.split(outputs, [self.actions, len(outputs) - 1])
         if self.goal_layer is None or self.goal_head is None:

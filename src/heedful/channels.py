@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from heedful.core import select
 from heedful.methods import Message
 from heedful.settings import ChannelSettings
 
@@ -117,11 +118,23 @@ class Replace(Channel):
     messages: Message
 
     def change(self, packets: Packets, now: Conditions) -> Packets:
-        (payload, sent), real = jax.tree.map(lambda x: x[now.round], self.messages), packets.message
+        real = packets.message
+        pairs = [(self.messages[part][now.round], real[part]) for part in range(2)]
         if self.where.ndim == 2:
-            payload, sent, real = payload[None], sent[None], jax.tree.map(lambda x: x[None], real)
-        payload = jnp.where(self.where[..., None], payload, real.payload)
-        return packets._replace(message=Message(payload, jnp.where(self.where, sent, real.sent)))
+            pairs = [(other[None], own[None]) for other, own in pairs]
+        payload, sent = (select(self.where, other, own) for other, own in pairs)
+        return packets._replace(message=real._replace(payload=payload, sent=sent))
+
+
+class Chain(Channel):
+    """Channels that hold nothing, one after another."""
+
+    channels: tuple[Channel, ...]
+
+    def change(self, packets: Packets, now: Conditions) -> Packets:
+        for channel in self.channels:
+            packets = channel.change(packets, now)
+        return packets
 
 
 def faults(settings: ChannelSettings, discrete: bool) -> tuple[Channel, ...]:

@@ -1,11 +1,12 @@
 """The command line. Commands import what they need when they run, so that help is quick."""
 
+import errno
 import json
 import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,6 +18,7 @@ app = App(
     name="heedful",
     help=heedful.__doc__,
     default_parameter=Parameter(negative=(), show_default=False),
+    help_format="plaintext",
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
@@ -152,6 +154,32 @@ def evaluate(
     _print(result, show_result, as_json)
 
 
+@app.command
+def audit(
+    run: Path,
+    /,
+    *,
+    silent: list[Path] | None = None,
+    episodes: int | None = None,
+    seed: int | None = None,
+    code: Code | None = None,
+    as_json: Json = False,
+) -> None:
+    """Find out whether a team's messages matter, and whose.
+
+    Args:
+        run: A run's folder.
+        silent: An il run to compare with. Repeatable. Inside a comparison, they are found.
+        episodes: The default is 128.
+        seed: Decides the episodes. The default is the run's.
+    """
+    from heedful.terminal import show_audit
+
+    with _working():
+        found = (code or Code()).load(run).audit(silent or (), episodes, seed)
+    _print(found, show_audit, as_json)
+
+
 @app.command(name="list")
 def list_built_ins(*, as_json: Json = False) -> None:
     """List the built-in worlds and methods."""
@@ -181,6 +209,10 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(f"{error.strerror}: {error.filename}", 2)
     except heedful.TrainingError as error:
         _fail(str(error), 1)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        _fail(f"{error.strerror}. Make room, and the same command continues.", 1)
 
 
 @contextmanager

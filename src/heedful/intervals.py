@@ -16,10 +16,15 @@ def of_mean(samples: ArrayLike) -> Interval:
 
 
 def of_difference(first: ArrayLike, second: ArrayLike) -> Interval:
-    """Of the difference between two means, by Welch's method."""
+    """Of the difference between two means, by Welch's method.
+
+    A lone `first` is taken to vary as much as the `second`. A lone `second` gives None.
+    """
     a, b = np.asarray(first, float), np.asarray(second, float)
-    if min(len(a), len(b)) < 2:
+    if len(b) < 2:
         return None
+    if len(a) == 1:
+        return _around(a[0] - b.mean(), b.var(ddof=1) * (1 + 1 / len(b)), len(b) - 1)
     va, vb = a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)
     freedom = (va + vb) ** 2 / (va**2 / (len(a) - 1) + vb**2 / (len(b) - 1)) if va + vb else 1
     return _around(a.mean() - b.mean(), va + vb, freedom)

@@ -10,6 +10,7 @@ MAX_SEED = 2**32 - 1
 Agents = Annotated[int, Field(ge=1, le=1000)]
 EpisodeSteps = Annotated[int, Field(ge=1, le=1_000_000)]
 Episodes = Annotated[int, Field(ge=1, le=1_000_000)]
+Count = Annotated[int, Field(ge=1, le=100_000)]
 Width = Annotated[int, Field(ge=1, le=4096)]
 
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -27,6 +28,10 @@ class TrainingError(RuntimeError):
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
     known = list(known)
-    nearest = get_close_matches(name, known, n=1)
-    hint = f"Did you mean {nearest[0]}?" if nearest else f"Known: {', '.join(known) or 'none'}."
+    nearest = get_close_matches(name, known, n=2, cutoff=0.8) or get_close_matches(name, known, n=1)
+    hint = (
+        f"Did you mean {' or '.join(nearest)}?"
+        if nearest
+        else f"Known: {', '.join(known) or 'none'}."
+    )
     return UsageError(f"There is no {kind} {name!r}. {hint}")

@@ -24,6 +24,12 @@ BUILT_IN: dict[Kind, dict[str, Entry]] = {
         "predator-prey-toxin": Entry(
             "PredatorPreyToxin", "Predators catch prey in pairs and dodge toxins"
         ),
+        "resource-mining": Entry("ResourceMining", "Two miners earn more by unloading together"),
+        "defend-the-fort": Entry("DefendTheFort", "A guard calls a forager back to fight"),
+        "stag-hunt": Entry("StagHunt", "A safe hare alone, or the stag together"),
+        "traffic-junction": Entry("TrafficJunction", "Blind cars cross a junction; three levels"),
+        "grid-predator-prey": Entry("GridPredatorPrey", "All must find one prey; three levels"),
+        "switch-riddle": Entry("SwitchRiddle", "Prisoners share a single bit"),
     },
     "method": {
         "random": Entry("Random", "Uniform actions, with no training"),
@@ -33,6 +39,10 @@ BUILT_IN: dict[Kind, dict[str, Entry]] = {
         "commnet": Entry("CommNet", "The mean of the others' messages"),
         "amp": Entry("AMP", "Sigmoid attention, learnt from reward"),
         "samp": Entry("SAMP", "Sigmoid attention, learnt from who ought to listen to whom"),
+        "tarmac": Entry("TarMAC", "Softmax attention by query and key, heard on the next step"),
+        "ic3net": Entry("IC3Net", "The mean of the others' messages, which each can gate"),
+        "signal": Entry("Signal", "Signals that the world raises"),
+        "symbol": Entry("Symbol", "Symbols that the agents sample, heard on the next step"),
     },
 }
 

@@ -16,6 +16,7 @@ class Section(BaseModel):
 class ModelSettings(Section):
     width: Width = 64
     layers: Annotated[int, Field(ge=1, le=16)] = 1
+    final_layers: Annotated[int, Field(ge=0, le=16)] = 0
     memory: Literal["none", "gru", "lstm"] = "none"
     reader: Literal["dense", "lstm", "branch"] = "dense"
     shared: bool = True
@@ -38,6 +39,7 @@ class ChannelSettings(Section):
 class TrainSettings(Section):
     steps: Annotated[Steps, Field(ge=1)] = 2_000_000
     objective: Literal["ppo", "a2c"] = "ppo"
+    optimiser: Literal["adam", "muon"] = "adam"
     worlds: Annotated[int, Field(ge=1, le=262_144)] = 128
     rollout: Annotated[int, Field(ge=1, le=8192)] = 32
     epochs: Annotated[int, Field(ge=1, le=100)] = 1
@@ -52,6 +54,7 @@ class TrainSettings(Section):
     value_weight: Weight = 0.5
     gradient_clip: Positive = 1.0
     team_reward: Fraction = 0.0
+    goal_bonus: Weight = 0.0
     normalise: bool = True
     log_every: Annotated[Steps, Field(ge=1)] | None = None
     eval_every: Annotated[Steps, Field(ge=1)] | None = None

@@ -112,7 +112,7 @@ class Team:
             thought = jnp.zeros(self.model.width)
             cues = Cues(jnp.int32(0), jnp.bool_(False), jax.random.key(0), training=False)
             payload = self.method.send(weights, thought, cues).payload
-            inbox = Inbox(jnp.tile(payload, (agents, 1)), jnp.ones(agents, bool), payload)
+            inbox = Inbox(jnp.tile(payload, (agents, 1)), *jnp.ones((2, agents), bool), payload)
             return payload, self.method.receive(weights, thought, inbox).content
 
         payload, heard = jax.eval_shape(exchange)
@@ -128,7 +128,8 @@ class Team:
 
     def start(self) -> Carry:
         n, method = self.spec.agents, self.method
-        silence = Message(jnp.zeros((n, self.widths[0])), jnp.zeros(n, bool))
+        odds = jnp.zeros((n, method.choices)) if method.samples_words else None
+        silence = Message(jnp.zeros((n, self.widths[0])), jnp.zeros(n, bool), odds)
         states = {"none": 0, "gru": 1, "lstm": 2}[self.model.memory]
         mind = Mind(
             memory=tuple(jnp.zeros((n, self.model.width)) for _ in range(states)),
@@ -186,6 +187,8 @@ class Team:
             choice = choice_policy and pick(choice_policy, choice_key)
             decision = Decision(pick(policy, action_key), choice)
         said = mind.said and self._speak(brain, thought, decision.choice, view, speech_key, mode)
+        if said and choice_policy and method.samples_words:
+            said = said._replace(odds=choice_policy.probs * (mode != "greedy"))
 
         talk = jax.tree.map(lambda *each: jnp.stack(each), *rounds)
         outcome = Outcome(decision, policy, choice_policy, heads.value[:, 0], heads.goal, *talk)
@@ -204,7 +207,7 @@ class Team:
             return self.method.send(brain.method, thought, Cues._make((*cues, mode == "train")))
 
         keys = jax.random.split(jax.random.fold_in(key, len(self.faults)), self.spec.agents)
-        payload, sent = self._each(send, brain, thought, choice, view.signals, keys)
+        payload, sent, _ = self._each(send, brain, thought, choice, view.signals, keys)
         return Message(payload.astype(float), view.alive & sent)
 
     def _transmit(
@@ -228,12 +231,14 @@ class Team:
         payloads = packets.message.payload
         is_broadcast = payloads.ndim == 2
 
-        def receive(brain: Brain, thought: Array, own: Array, arrived: Array, row: Any) -> Heard:
-            inbox = Inbox(payloads if is_broadcast else row, arrived, own)
+        def receive(brain: Brain, thought: Array, row: Any, *rest: Array) -> Heard:
+            inbox = Inbox(payloads if is_broadcast else row, *rest)
             return self.method.receive(brain.method, thought, inbox)
 
         rows = None if is_broadcast else payloads
-        return self._each(receive, brain, thought, own.payload, packets.arrived, rows)
+        return self._each(
+            receive, brain, thought, rows, packets.arrived, packets.links, own.payload
+        )
 
     def _each(self, function: Callable[..., Any], brain: Brain, *args: Any) -> Any:
         """Run a function written for one agent for all of them."""

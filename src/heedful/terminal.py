@@ -1,5 +1,6 @@
 """Progress on standard error, and results on standard output."""
 
+import textwrap
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -11,9 +12,11 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from heedful.report.tables import columns, label
+from heedful.report.tables import columns, interval, label, number
 
 QUIET_SECONDS = 10
+WIDEST_MATRIX = 10
+WAYS = ("mute", "shuffle")
 
 
 def console(stderr: bool = False) -> Console:
@@ -60,16 +63,6 @@ def progress(title: str, shown: bool) -> Iterator[Callable[..., None]]:
         yield update
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}" if abs(value) >= 1e-3 else "0"
-
-
-def interval(ends: list[float] | None) -> str:
-    return f"{number(ends[0])} to {number(ends[1])}" if ends else "-"
-
-
 def show_result(result: dict[str, Any]) -> None:
     spread = f"sd {number(result['score_std'])} over {result['episodes']:,} episodes"
     lines = {"score": f"{number(result['score'])} ({spread})"}
@@ -82,9 +75,7 @@ def show_result(result: dict[str, Any]) -> None:
         )
     if "run" in result:
         lines["run"] = result["run"]
-    width = max(map(len, lines))
-    for name, text in lines.items():
-        print(f"{name:{width}}  {text}")
+    _show_lines(lines)
 
 
 def show_table(table: dict[str, Any]) -> None:
@@ -102,6 +93,40 @@ def show_table(table: dict[str, Any]) -> None:
     ]
     show_grid(["method", "score", "95% interval", *metrics, "bits", "each seed"], rows)
     print(f"The runs, table.csv and curves.png are in {table['out']}")
+
+
+def show_audit(audit: dict[str, Any]) -> None:
+    agents, lost = audit["agents"], audit["dependence"]
+    for key in ("influence", "attention_manipulation"):
+        if audit[key] and len(agents) <= WIDEST_MATRIX:
+            rows = [
+                [f"on {name}", *map(number, row)]
+                for name, row in zip(agents, audit[key], strict=True)
+            ]
+            show_grid([f"{key.replace('_', ' ')}, nats", *(f"of {name}" for name in agents)], rows)
+    rows = [
+        [
+            name,
+            *(text for way in WAYS for text in (number(of[way]["loss"]), interval(of[way]["ci"]))),
+        ]
+        for name, of in zip(["everyone", *agents], [lost, *lost["senders"]], strict=True)
+    ]
+    show_grid(["score lost", "muted", "95% interval", "shuffled", "95% interval"], rows)
+    lines = {"influence 0, 1, 2... steps later": " ".join(map(number, audit["delayed_influence"]))}
+    lines |= {f"attention {name}": number(v) for name, v in (audit["attention"] or {}).items()}
+    for name in ("entropy", "speaker_consistency") if audit["signalling"] else ():
+        lines[f"{name.replace('_', ' ')}, by sender"] = " ".join(
+            map(number, audit["signalling"][name])
+        )
+    _show_lines(lines)
+    for sentence in audit["sentences"]:
+        print("", textwrap.fill(sentence, 100), sep="\n")
+
+
+def _show_lines(lines: dict[str, str]) -> None:
+    width = max(map(len, lines))
+    for name, text in lines.items():
+        print(f"{name:{width}}  {text}")
 
 
 def show_grid(header: list[str], rows: list[list[str]], numeric: bool = True) -> None:

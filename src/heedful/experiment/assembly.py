@@ -4,12 +4,13 @@ import jax
 import psutil
 
 from heedful.core import TimeStep, World, stream
+from heedful.counterfactual import has_words
+from heedful.learning.learner import Learner
 from heedful.limits import UsageError, unknown
 from heedful.methods import Method
 from heedful.recipe import Recipe
 from heedful.rollout import JOINT_REWARD, Game
 from heedful.team import Team
-from heedful.train.learner import Learner
 
 
 def game_of(recipe: Recipe) -> Game:
@@ -27,6 +28,8 @@ def learner_of(recipe: Recipe) -> Learner:
     learner, train = Learner(game_of(recipe), recipe.settings.train), recipe.settings.train
     if not learner.game.team.method.learns:
         return learner
+    if learner.game.team.method.intrinsic_weight and not has_words(learner.game.team):
+        raise UsageError("method.manipulation_reward needs discrete words, so no channel.noise.")
     if learner.sequences % train.minibatches:
         whole = "train.worlds" if learner.sequence_length > 1 else "train.worlds x train.rollout"
         raise UsageError(

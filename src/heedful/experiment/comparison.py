@@ -12,7 +12,7 @@ import numpy as np
 from heedful import intervals
 from heedful.experiment import workers
 from heedful.experiment.assembly import bytes_needed, learner_of
-from heedful.limits import UsageError
+from heedful.limits import UsageError, unknown
 from heedful.recipe import Recipe, checked_seed
 from heedful.registry import Factory
 from heedful.report import charts, tables
@@ -54,9 +54,11 @@ class Plan:
         recipes = [Recipe.named(world, method, seed=0) for method in methods]
         if all(recipe.method != "random" for recipe in recipes):
             recipes.insert(0, Recipe.named(world, "random", seed=0))
-        # A method's setting goes to the methods that have it. If none has, the last one says so.
-        orphans = {key for key in [*given, *vary] if not any(_takes(r, key) for r in recipes)}
-        recipes[-1].resolved(preset, dict.fromkeys(orphans))
+        # A method's setting goes to the methods that have it, and at least one must.
+        for key in [*given, *vary]:
+            if not any(_takes(recipe, key) for recipe in recipes):
+                names = {name for r in recipes for name in r.schema("method").model_fields}
+                raise unknown("setting", key, sorted(f"method.{name}" for name in names))
         arms: list[Arm] = []
         for recipe, values in itertools.product(recipes, itertools.product(*vary.values())):
             varied = {

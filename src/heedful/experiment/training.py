@@ -11,6 +11,7 @@ import numpy as np
 
 from heedful.compiler import compiled
 from heedful.experiment.assembly import learner_of
+from heedful.learning.learner import FAULTS, Learner, Summary, TrainState
 from heedful.limits import TrainingError
 from heedful.measures.evaluation import Evaluator, ratio
 from heedful.recipe import Recipe
@@ -18,7 +19,6 @@ from heedful.runs import checkpoints
 from heedful.runs.checkpoints import Checkpoint
 from heedful.runs.files import claimed
 from heedful.runs.folder import RECORD, RunFolder
-from heedful.train.learner import FAULTS, Learner, Summary, TrainState
 
 LOG_ROWS, LONGEST_STRETCH = 50, 1_000_000
 LogRow = dict[str, Any]
@@ -85,7 +85,9 @@ def _stretches(
 def _means(summary: Summary) -> LogRow:
     episodes = int(summary.finished.episodes)
     totals = {name: ratio(total, episodes) for name, total in summary.finished.totals.items()}
-    terms = {name: float(total / summary.updates) for name, total in summary.terms.items()}
+    terms: LogRow = {name: float(total / summary.updates) for name, total in summary.terms.items()}
+    if summary.manipulation is not None:
+        terms["attention_manipulation"] = ratio(*summary.manipulation)
     return {"episodes": episodes, "score": totals.pop("score"), "metrics": totals} | terms
 
 

@@ -6,12 +6,13 @@ channels give paired episodes.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from heedful.brain import Brain
 from heedful.channels import Channel
@@ -26,8 +27,6 @@ EVALUATION_STREAM = np.uint32(2**32 - 1)  # training counts its own up from 0
 class Moment(NamedTuple):
     """One step of one episode."""
 
-    time: Int[Array, ""]
-    key: PRNGKeyArray  # the episode's
     before: Play
     outcome: Outcome
     after: Play
@@ -36,7 +35,11 @@ class Moment(NamedTuple):
 @dataclass(frozen=True)
 class Episodes:
     game: Game
-    mode: Mode
+    greedy: bool
+
+    @property
+    def mode(self) -> Mode:
+        return "greedy" if self.greedy else "sample"
 
     @property
     def batch_size(self) -> int:
@@ -53,56 +56,42 @@ class Episodes:
     def begin(self, key: PRNGKeyArray) -> Play:
         return self.game.begin(jax.random.fold_in(key, 0))
 
+    def step_keys(self, key: PRNGKeyArray, time: Any) -> PRNGKeyArray:
+        """The team's, then the world's."""
+        return jax.random.split(jax.random.fold_in(key, time + 1))
+
     def step(
         self, brain: Brain, play: Play, key: PRNGKeyArray, time: Any, channel: Channel | None = None
     ) -> Moment:
-        team_key, world_key = jax.random.split(jax.random.fold_in(key, time + 1))
+        team_key, world_key = self.step_keys(key, time)
         carry, outcome = self.game.team.step(
             brain, play.carry, View.of(play.now), team_key, self.mode, intervention=channel
         )
-        return Moment(time, key, play, outcome, self.game.advance(play, carry, outcome, world_key))
+        return Moment(play, outcome, self.game.advance(play, carry, outcome, world_key))
 
-    def play(
-        self,
-        brain: Brain,
-        keys: PRNGKeyArray,
-        gather: Callable[[Any, Moment], Any],
-        empty: Any,
-        intervene: Callable[[PRNGKeyArray, Array], Channel | None] = lambda key, time: None,
+    def total(
+        self, brain: Brain, keys: PRNGKeyArray, count: Callable[[Moment], Any]
     ) -> tuple[Any, Bool[Array, " episodes"]]:
-        """Fold `gather` over each episode's moments. Also gives which episodes overran."""
+        """Sum `count` over each episode's moments. Also gives which episodes overran."""
 
-        def step(time: Array, key: PRNGKeyArray, play: Play, gathered: Any, running: Array) -> Any:
-            moment = self.step(brain, play, key, time, intervene(key, time))
-            gathered = select(running, gather(gathered, moment), gathered)
-            return moment.after, gathered, running & ~moment.after.now.done
+        @jax.jit  # traced once, though used twice
+        @partial(jax.vmap, in_axes=(0, 0, None))
+        def step(play: Play, key: PRNGKeyArray, time: Array) -> tuple[Play, Any]:
+            moment = self.step(brain, play, key, time)
+            return moment.after, count(moment)
 
-        def step_all(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            time, *rest = carry
-            return time + 1, *jax.vmap(step, (None, 0, 0, 0, 0))(time, keys, *rest)
+        def add_step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            time, play, sums, running = carry
+            play, counts = step(play, keys, time)
+            sums = select(running, jax.tree.map(jnp.add, sums, counts), sums)
+            return time + 1, play, sums, running & ~play.now.done
 
         def unfinished(carry: tuple[Any, ...]) -> Array:
             return carry[-1].any() & (carry[0] < self.game.team.spec.max_steps)
 
-        start = jax.vmap(lambda key: (self.begin(key), empty, True))(keys)
-        *_, gathered, overran = jax.lax.while_loop(unfinished, step_all, (jnp.int32(0), *start))
-        return gathered, overran
-
-    def total(
-        self,
-        brain: Brain,
-        keys: PRNGKeyArray,
-        count: Callable[[Moment], Any],
-        intervene: Callable[[PRNGKeyArray, Array], Channel | None] = lambda key, time: None,
-    ) -> tuple[Any, Bool[Array, " episodes"]]:
-        """Sum `count` over each episode's moments."""
-        shapes = jax.eval_shape(lambda k: count(self.step(brain, self.begin(k), k, 0)), keys[0])
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), shapes)
-
-        def add(sums: Any, moment: Moment) -> Any:
-            return jax.tree.map(jnp.add, sums, count(moment))
-
-        return self.play(brain, keys, add, zeros, intervene)
+        time, play = jnp.int32(0), jax.vmap(self.begin)(keys)
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), step.eval_shape(play, keys, time)[1])
+        return jax.lax.while_loop(unfinished, add_step, (time, play, zeros, ~play.now.done))[2:]
 
     def joined(self, results: list[tuple[Any, Any]], count: int) -> Any:
         """The results of some batches as one, for exactly `count` episodes."""

@@ -18,7 +18,7 @@ class Evaluator:
 
     def __init__(self, game: Game, greedy: bool):
         self.game = game
-        self.episodes = episodes = Episodes(game, "greedy" if greedy else "sample")
+        self.episodes = episodes = Episodes(game, greedy)
         self._play = compiled(
             lambda brain, seed, numbers: episodes.total(
                 brain, episodes.keys(seed, numbers), self._count

@@ -1,11 +1,12 @@
 """Attentional message processing (Peng, Zhang and Luo, 2018), equations 5 to 7:
 
 c_i = sum_j sigmoid(v . tanh(W m_i + U m_j)) m_j
+
+For m_i a receiver uses its whole thought, which is its message when there is no `width`.
 """
 
 from dataclasses import dataclass
 
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
@@ -22,15 +23,16 @@ class AMP(Broadcast):
 
     def build(self, sizes: Sizes, rng: np.random.Generator) -> Weights:
         width = self.width or sizes.thought
-        weights = {name: Linear(width, self.attention_width, rng) for name in "WU"}
+        inputs = {"W": sizes.thought, "U": width, "P": sizes.thought, "Q": width}
+        weights = {name: Linear(inputs[name], self.attention_width, rng) for name in "WU"}
         weights["v"] = Linear(self.attention_width, 1, rng)
         if self.context:
-            weights |= {name: Linear(width, width, rng, RELU_GAIN) for name in "PQ"}
+            weights |= {name: Linear(inputs[name], width, rng, RELU_GAIN) for name in "PQ"}
         return super().build(sizes, rng) | weights
 
     def receive(self, weights: Weights, thought: Vector, inbox: Inbox) -> Heard:
         def pairs(mine: str, theirs: str) -> Array:
-            return weights[mine](inbox.own)[None] + weights[theirs](inbox.unmasked)
+            return weights[mine](thought)[None] + weights[theirs](inbox.unmasked)
 
         scores = weights["v"](tanh(pairs("W", "U")))[:, 0]
         attention = self.weigh(scores) * inbox.arrived

@@ -1,5 +1,6 @@
 """What a communication method is. It is written for one agent; the team does the rest."""
 
+import math
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, NamedTuple
 
@@ -35,6 +36,8 @@ class Message(NamedTuple):
 
     payload: Float[Array, "... width"]
     sent: Any = True
+    #: For the audit, never for a receiver: the sender's chance of sampling each word.
+    odds: Float[Array, "... words"] | None = None
 
 
 class Inbox(NamedTuple):
@@ -44,6 +47,7 @@ class Inbox(NamedTuple):
     #: Whatever is made from this must pass through `total` or `softmax`, or it leaks.
     unmasked: Float[Array, "senders width"]
     arrived: Bool[Array, " senders"]
+    linked: Bool[Array, " senders"]  # whose message would have arrived, had it been sent
     own: Vector  # what this agent said itself
 
     @property
@@ -56,8 +60,10 @@ class Inbox(NamedTuple):
         operands = jnp.where(self.arrived, weights, 0), self.unmasked if values is None else values
         return jnp.matmul(*jax.lax.optimization_barrier(operands))  # see `Linear` for why
 
-    def softmax(self, scores: Float[Array, " senders"]) -> Float[Array, " senders"]:
-        return jax.nn.softmax(jnp.where(self.arrived, scores, -1e9)) * self.arrived
+    def softmax(self, scores: Float[Array, " senders"], own_score: Any = -1e9) -> Array:
+        """Weights over what arrived. With an `own_score`, what they lack of 1 is the agent's own."""
+        rivals = jnp.append(jnp.where(self.arrived, scores, -1e9), own_score)
+        return jax.nn.softmax(rivals)[:-1] * self.arrived
 
 
 class Heard(NamedTuple):
@@ -85,6 +91,10 @@ class Method:
         return getattr(self, "target", None)
 
     @property
+    def intrinsic_weight(self) -> float:
+        return getattr(self, "manipulation_reward", 0.0)
+
+    @property
     def choices(self) -> int:
         """How many options a sampled choice has, such as a gate or a symbol. 0: there is none."""
         return 0
@@ -92,12 +102,16 @@ class Method:
     @property
     def discrete_bits(self) -> float | None:
         """The bits in a deployed message, if it is discrete."""
-        return None
+        return None if self.vocabulary is None else math.log2(len(self.vocabulary))
 
     @property
     def vocabulary(self) -> Float[np.ndarray, "words width"] | None:
         """Every payload, if they are few. With `choices`, choice k sends word k."""
         return None
+
+    @property
+    def samples_words(self) -> bool:
+        return self.listens_first and self.choices > 0 and self.vocabulary is not None
 
     def build(self, sizes: Sizes, rng: np.random.Generator) -> Weights:
         return {}

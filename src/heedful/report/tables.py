@@ -1,4 +1,4 @@
-"""A comparison's table, for a spreadsheet."""
+"""Numbers as text, and a comparison's table for a spreadsheet."""
 
 import csv
 import io
@@ -8,6 +8,16 @@ from typing import Any
 from heedful.runs.files import write_atomically
 
 Table = dict[str, Any]
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.1f}" if abs(value) >= 10 else f"{value:.3g}" if abs(value) >= 1e-3 else "0"
+
+
+def interval(ends: list[float] | None) -> str:
+    return f"{number(ends[0])} to {number(ends[1])}" if ends else "-"
 
 
 def label(row: dict[str, Any]) -> str:

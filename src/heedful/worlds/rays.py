@@ -112,7 +112,7 @@ class Eyes:
         along, across = x * ray_x + y * ray_y, x * ray_y - y * ray_x
         half_chord = jnp.sqrt(self.radius**2 - across**2)  # NaN on a miss, which compares false
         closeness = (self.reach - (along - half_chord)) / self._grain
-        hit = (along + half_chord > 0) & (closeness > 0)
+        hit = (along > 0) & (closeness > 0)  # from inside a disc, only rays towards its centre
         # Adding 2^23 leaves the rounded value in a float's low bits: far cheaper than a cast.
         rounded = jax.lax.bitcast_convert_type(closeness + 2.0**23, jnp.int32) & (2**23 - 1)
         return jnp.where(hit, label | rounded << NAME_BITS, 0)
@@ -129,8 +129,8 @@ class Eyes:
 
     @property
     def _grain(self) -> float:
-        """The unit of closeness. From inside a disc, its surface is up to a diameter behind."""
-        return (self.reach + 2 * self.radius) / (2**CLOSENESS_BITS - 2)
+        """The unit of closeness. From inside a disc, the distance is as low as -radius."""
+        return (self.reach + self.radius) / (2**CLOSENESS_BITS - 2)
 
     def _reading(self, distance: Float[Array, "..."]) -> Float[Array, "..."]:
         return ((self.reach - distance) / (self.reach - self.radius)).clip(0, 1)

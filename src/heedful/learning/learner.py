@@ -12,12 +12,15 @@ from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 from heedful.brain import Brain
 from heedful.core import stream
+from heedful.counterfactual import has_words
+from heedful.learning import manipulation, optimisers, returns
+from heedful.learning.objectives import Batch, loss
+from heedful.learning.returns import Scale
 from heedful.rollout import Finished, Game, Play, Row
 from heedful.settings import TrainSettings
-from heedful.train import returns
-from heedful.train.objectives import Batch, loss
-from heedful.train.returns import Scale
 
+#: Bonuses fade to 0 by this share of training, so that the world's reward has the last word.
+BONUSES_END = 0.5
 FAULTS = ("a reward", "an observation", "the gradient")
 
 
@@ -41,6 +44,8 @@ class Summary(NamedTuple):
     terms: dict[str, Array]
     #: If a number was not finite: 1 + an index into FAULTS, then the world and the agent.
     fault: Int[Array, "3"]
+    #: Attention manipulation in the last rollout, as a sum and a count.
+    manipulation: Array | None
 
 
 @dataclass(frozen=True)
@@ -50,8 +55,7 @@ class Learner:
 
     @cached_property
     def optimiser(self) -> optax.GradientTransformation:
-        clip = optax.clip_by_global_norm(self.settings.gradient_clip)
-        return optax.flatten(optax.chain(clip, optax.scale_by_adam()))
+        return optimisers.optimiser(self.settings)
 
     @cached_property
     def sequence_length(self) -> int:
@@ -80,7 +84,9 @@ class Learner:
     ) -> tuple[TrainState, Summary]:
         """Update until `steps` have been taken in all, or a number is not finite."""
         learner = replace(self, settings=self.settings.model_copy(update=dials))
-        update = jax.jit(lambda state: learner.update(state))  # traced once, though used twice
+        update = jax.jit(
+            lambda state: learner.update(state, steps)
+        )  # traced once, though used twice
 
         def again(carry: tuple[TrainState, Summary]) -> tuple[TrainState, Summary]:
             state, summary = update(carry[0])
@@ -92,22 +98,43 @@ class Learner:
         nothing = jax.tree.map(jnp.zeros_like, update.eval_shape(state)[1])
         return jax.lax.while_loop(unfinished, again, (state, nothing))
 
-    def update(self, state: TrainState) -> tuple[TrainState, Summary]:
+    def update(self, state: TrainState, pause: Array) -> tuple[TrainState, Summary]:
         play_key, shuffle_key = jax.random.split(stream(state.seed, state.updates + 1))
         play, rows, last_value, finished = self.game.collect(
             state.brain, state.play, play_key, self.settings.rollout
         )
-        batch, scale = self.prepare(state, rows, last_value)
+        steps = state.steps + finished.steps.astype(jnp.uint32)
+        bonus, manipulation = self._manipulation(state, rows, is_logged=steps >= pause)
+        batch, scale = self.prepare(state, rows, last_value, bonus)
         brain, optimiser, terms = self._fit(state, batch, shuffle_key)
         is_sound = jnp.isfinite(terms["gradient_norm"])
         fault = jax.lax.cond(is_sound, lambda: jnp.zeros(3, int), lambda: _find_fault(rows))
-        steps = state.steps + finished.steps.astype(jnp.uint32)
         state = TrainState(brain, optimiser, scale, play, state.seed, state.updates + 1, steps)
-        return state, Summary(jnp.int32(1), finished, terms, fault)
+        return state, Summary(jnp.int32(1), finished, terms, fault, manipulation)
 
-    def prepare(self, state: TrainState, rows: Row, last_value: Array) -> tuple[Batch, Scale]:
+    def _manipulation(self, state: TrainState, rows: Row, is_logged: Array) -> tuple[Any, Any]:
+        """The intrinsic reward, and a sum and a count for the log. Measured only if either is due."""
+        team = self.game.team
+        if not has_words(team):
+            return 0.0, None
+
+        def measure() -> tuple[Array, Array]:
+            bonus, totals = manipulation.measure(team, state.brain, state.play.carry, rows)
+            return bonus, totals * is_logged
+
+        if team.method.intrinsic_weight:
+            return measure()
+        return jax.lax.cond(is_logged, measure, lambda: (jnp.zeros_like(rows.reward), jnp.zeros(2)))
+
+    def prepare(
+        self, state: TrainState, rows: Row, last_value: Array, bonus: Any = 0.0
+    ) -> tuple[Batch, Scale]:
         settings, scale = self.settings, state.scale
+        if rows.goal is not None:
+            goals = len(self.game.team.spec.goals)
+            bonus += settings.goal_bonus * returns.rarity(rows.goal, rows.acts, goals)
         rewards = returns.share(rows.reward, rows.acts, settings.team_reward)
+        rewards += bonus * jnp.maximum(1 - self._progress(state) / BONUSES_END, 0)
         values, last_value = scale.restore(rows.value), scale.restore(last_value)
         flags = rows.acts, rows.continues
         advantages = returns.advantages(
@@ -122,11 +149,14 @@ class Learner:
             rows = rows._replace(goal=returns.next_goals(rows.goal, *flags))
         return Batch(state.play.carry, rows, advantages, scale.standardise(targets)), scale
 
+    def _progress(self, state: TrainState) -> Array:
+        return state.steps / jnp.float32(self.settings.steps)
+
     def _fit(
         self, state: TrainState, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Brain, optax.OptState, dict[str, Array]]:
         settings = self.settings
-        progress = state.steps / jnp.float32(settings.steps)
+        progress = self._progress(state)
         learning_rate = settings.learning_rate * (1 + (settings.final_learning_rate - 1) * progress)
         entropy_weight = settings.entropy_weight * (
             1 + (settings.final_entropy_weight - 1) * progress
@@ -145,8 +175,8 @@ class Learner:
             gradient, terms = jax.grad(loss, has_aux=True)(
                 brain, self.game.team, minibatch, settings, entropy_weight
             )
-            direction, optimiser = self.optimiser.update(gradient, optimiser)
-            brain = jax.tree.map(lambda w, d: w - learning_rate * d, brain, direction)
+            direction, optimiser = self.optimiser.update(gradient, optimiser, brain)
+            brain = jax.tree.map(lambda w, d: w + learning_rate * d, brain, direction)
             return (brain, optimiser), terms | {"gradient_norm": optax.tree.norm(gradient)}
 
         order = jnp.argsort(jax.random.bits(key, (settings.epochs, settings.minibatches))).ravel()

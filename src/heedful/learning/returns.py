@@ -46,6 +46,15 @@ def next_goals(reached: Int[Array, "time ..."], acts: Flags, continues: Flags) -
     return jax.lax.scan(earlier, unknown, (reached, acts, continues), reverse=True)[1]
 
 
+def rarity(reached: Int[Array, "time worlds agents"], acts: Flags, goals: int) -> Array:
+    """For a goal reached, 1 / sqrt(how often this agent reaches it): a count-based bonus."""
+    hits = jax.nn.one_hot(reached, goals) * acts[..., None]
+    rate = (
+        hits.sum((0, 1), keepdims=True) / jnp.maximum(acts.sum((0, 1), keepdims=True), 1)[..., None]
+    )
+    return (hits * jax.lax.rsqrt(rate + 1e-3)).sum(-1)
+
+
 def share(rewards: Array, acts: Bool[Array, "... agents"], fraction: float) -> Array:
     """Mix each agent's own reward with the mean of those that acted."""
     mean = rewards.sum(-1, keepdims=True) / jnp.maximum(acts.sum(-1, keepdims=True), 1)

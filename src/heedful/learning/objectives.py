@@ -8,10 +8,10 @@ from jaxtyping import Array, Float
 
 from heedful.brain import Brain, Percept
 from heedful.distributions import Categorical
+from heedful.learning.returns import masked_mean
 from heedful.rollout import Row
 from heedful.settings import TrainSettings
 from heedful.team import Carry, Outcome, Team
-from heedful.train.returns import masked_mean
 
 
 class Batch(NamedTuple):

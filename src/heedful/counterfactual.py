@@ -1,0 +1,138 @@
+"""What receivers would have done had one sender said something else, all else being equal."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from heedful.brain import Brain
+from heedful.channels import Replace
+from heedful.distributions import Categorical
+from heedful.methods import Message
+from heedful.team import Carry, Mode, Outcome, Team, View
+
+PerEdge = Float[Array, "... receivers senders"]
+TINY = 1e-30
+
+
+class Alternatives(NamedTuple):
+    """Other messages for each sender, and how often it sends each."""
+
+    messages: Message  # [alternatives, rounds, senders]
+    frequency: Float[Array, "alternatives senders"]  # what it lacks of 1 is the real message's
+
+    @classmethod
+    def words(cls, vocabulary: Array, frequency: Array, rounds: int) -> "Alternatives":
+        shape = (len(vocabulary), rounds, frequency.shape[1])
+        payload = jnp.broadcast_to(vocabulary[:, None, None], (*shape, vocabulary.shape[1]))
+        return cls(Message(payload, jnp.ones(shape, bool)), frequency)
+
+
+class Effects(NamedTuple):
+    """Divergences in nats. Each is 0 on the edges where its mask is false."""
+
+    linked: Bool[Array, "... receivers senders"]
+    influence: PerEdge
+    raised: Bool[Array, "... receivers senders"]  # a message arrived, and it had an alternative
+    manipulation: PerEdge
+    #: The receiver's chance of the sender's own goal, with the message and with the others.
+    goal_with: PerEdge
+    goal_without: PerEdge
+
+
+def has_words(team: Team) -> bool:
+    """Whether messages arrive as words of a known vocabulary."""
+    return team.method.vocabulary is not None and not team.channel.noise
+
+
+def count_words(vocabulary: Array, said: Message) -> Float[Array, "words senders"]:
+    """How often each sender sent each word, over all leading axes."""
+    is_word = (
+        said.payload[..., None, :] == jnp.expand_dims(vocabulary, range(said.sent.ndim))
+    ).all(-1)
+    return (is_word & said.sent[..., None]).reshape(-1, *is_word.shape[-2:]).sum(0, dtype=float).T
+
+
+def effects(
+    team: Team,
+    brain: Brain,
+    carry: Carry,
+    view: View,
+    key: PRNGKeyArray,
+    mode: Mode,
+    alternatives: Alternatives,
+) -> tuple[Effects, Outcome]:
+    """Influence is KL(pi(.|s) || sum_s' p(s') pi(.|s')), after Jaques et al. (2019).
+
+    Attention manipulation (Corcoll et al., 2019) leaves the real message s out of the mixture,
+    and weights the rest by the sender's odds or, where the sender is sure, by their frequency.
+    """
+    percept = team.perceive(brain, view)
+    real = team.step(brain, carry, view, key, mode, percept=percept)[1]
+
+    def beliefs(outcome: Outcome) -> tuple[Array, Array]:
+        goals = outcome.goal_logits
+        return outcome.policy.probs, jax.nn.softmax(goals) if goals.size else jnp.ones(
+            (len(goals), 1)
+        )
+
+    def supposing(where: Array, messages: Message) -> tuple[Array, Array]:
+        change = Replace(where, messages)
+        step = team.step(brain, carry, view, key, mode, percept=percept, intervention=change)
+        return beliefs(step[1])
+
+    def for_sender(sender: Array) -> tuple[Array, Array]:
+        """[alternative, receiver, option]"""
+        suppose = jax.vmap(supposing, (None, 0))
+        if team.method.exchanges == 1:  # nobody can pass it on, so all receivers are tried at once
+            return suppose(sender, alternatives.messages)
+
+        def for_receiver(index: Array) -> tuple[Array, Array]:
+            edge = jnp.outer(jnp.arange(len(sender)) == index, sender)
+            return jax.tree.map(lambda x: x[:, index], suppose(edge, alternatives.messages))
+
+        each = jax.lax.map(for_receiver, jnp.arange(len(sender)))
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), each)
+
+    actions, goals = jax.lax.map(for_sender, jnp.eye(team.spec.agents, dtype=bool))
+    real_actions, real_goals = beliefs(real)
+
+    def mix(weights: Array, probs: Array, real_probs: Array) -> Array:
+        """[receiver, sender, option]"""
+        rest = 1 - weights.sum(0)[None, :, None]
+        own = jnp.where(rest > 1e-5, rest, 0) * real_probs[:, None]
+        mixture = own + jnp.einsum("ks,skro->rso", weights, probs)
+        is_deaf = (probs == real_probs[None, None]).all((1, 3)).T  # so rounding cannot hide a 0
+        return jnp.where(is_deaf[..., None], real_probs[:, None], mixture)
+
+    def divergence(mixture: Array) -> Array:
+        own, other = (jnp.log(jnp.maximum(p, TINY)) for p in (real_actions[:, None], mixture))
+        return jnp.maximum(Categorical(own).kl(Categorical(other)), 0)
+
+    others = _weights_of_others(real.packets.message, alternatives)
+    linked = real.packets.links.any(0) & view.alive[:, None]
+    is_raised = real.packets.message.payload.any((0, 2)) & (others.sum(0) > 0)
+    raised = linked & real.packets.arrived.any(0) & is_raised[None]
+    senders_goal = jax.nn.one_hot(real_goals.argmax(-1), real_goals.shape[-1])[None]
+    return Effects(
+        linked=linked,
+        influence=linked * divergence(mix(alternatives.frequency, actions, real_actions)),
+        raised=raised,
+        manipulation=raised * divergence(mix(others, actions, real_actions)),
+        goal_with=raised * (real_goals[:, None] * senders_goal).sum(-1),
+        goal_without=raised * (mix(others, goals, real_goals) * senders_goal).sum(-1),
+    ), real
+
+
+def _weights_of_others(real: Message, alternatives: Alternatives) -> Float[Array, "others senders"]:
+    other = alternatives.messages
+    differs = (other.payload != real.payload[None]).any((1, 3)) | (
+        other.sent != real.sent[None]
+    ).any(1)
+    # A word that the sender has never used is still an alternative, if there is no other.
+    weights = alternatives.frequency + 1e-12
+    if real.odds is not None and len(weights) == real.odds.shape[-1]:
+        weights = real.odds[0].T + 1e-6 * weights
+    weights *= differs
+    return weights / jnp.maximum(weights.sum(0, keepdims=True), TINY)

@@ -1,0 +1,52 @@
+"""Attention manipulation over a rollout: for the log, and as an intrinsic reward."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from heedful.brain import Brain
+from heedful.counterfactual import Alternatives, Effects, count_words, effects
+from heedful.methods import Message
+from heedful.rollout import Row
+from heedful.team import Carry, Team
+
+MOST_NATS = 1.0
+
+
+def measure(
+    team: Team, brain: Brain, carry: Carry, rows: Row
+) -> tuple[Float[Array, "time worlds agents"], Float[Array, "2"]]:
+    """Each sender's intrinsic reward; and the sum and count of all the manipulation measured."""
+
+    def replay(carry: Carry, row: Row) -> tuple[Carry, tuple[Carry, Message]]:
+        after, outcome = team.step(brain, carry, row.view, row.key, "train", decision=row.decision)
+        return after, (carry, outcome.packets.message)
+
+    carries, said = jax.lax.scan(jax.vmap(replay), carry, rows)[1]
+    vocabulary = jnp.asarray(team.method.vocabulary)
+    counts = count_words(vocabulary, said)
+    frequency = counts / jnp.maximum(counts.sum(0, keepdims=True), 1)
+    alternatives = Alternatives.words(vocabulary, frequency, team.method.exchanges)
+
+    def at(carry: Carry, row: Row) -> tuple[Effects, Array]:
+        found, real = effects(team, brain, carry, row.view, row.key, "train", alternatives)
+        return found, (count_words(vocabulary, real.packets.message) * frequency).sum(0)
+
+    found, commonness = jax.lax.map(lambda inputs: jax.vmap(at)(*inputs), (carries, rows))
+    nats, counted = found.manipulation * rows.acts[..., None], found.raised & rows.acts[..., None]
+    bonus = team.method.intrinsic_weight * reward(nats, commonness)
+    return bonus, jnp.stack([nats.sum(), counted.sum()])
+
+
+def reward(
+    nats: Float[Array, "time worlds receivers senders"],
+    commonness: Float[Array, "time worlds senders"],
+) -> Float[Array, "time worlds senders"]:
+    """Pays the sender, on the row on which it chose its word, with four guards against farming.
+
+    The pay is capped. A word that is always sent tells nothing and earns nothing. The listener is
+    never paid for reacting. And the learner fades every bonus out.
+    """
+    per_listener = jnp.minimum(nats, MOST_NATS).sum(-2) / max(nats.shape[-2] - 1, 1)
+    pay = per_listener * (1 - commonness)
+    return jnp.concatenate([pay[1:], jnp.zeros_like(pay[:1])])

@@ -1,0 +1,34 @@
+"""Each agent samples a symbol along with its action, and the others hear it on the next step."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import jax
+import numpy as np
+from pydantic import Field
+
+from heedful.layers import Vector
+from heedful.limits import Weight
+from heedful.methods import Cues, Heard, Inbox, Message, Method, Weights
+
+
+@dataclass(frozen=True)
+class Symbol(Method):
+    symbols: Annotated[int, Field(ge=2, le=256)] = 2
+    manipulation_reward: Weight = 0.0  # for each nat of attention manipulation
+
+    listens_first = True
+
+    @property
+    def choices(self) -> int:
+        return self.symbols
+
+    @property
+    def vocabulary(self) -> np.ndarray:
+        return np.eye(self.symbols, dtype=np.float32)
+
+    def send(self, weights: Weights, thought: Vector, cues: Cues) -> Message:
+        return Message(jax.nn.one_hot(cues.choice, self.symbols))
+
+    def receive(self, weights: Weights, thought: Vector, inbox: Inbox) -> Heard:
+        return Heard(inbox.payloads.ravel())

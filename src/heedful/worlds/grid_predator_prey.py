@@ -1,0 +1,86 @@
+"""Short-sighted predators must all find one still prey (Singh, Jain and Sukhbaatar, 2019)."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int, PRNGKeyArray
+from pydantic import Field
+
+from heedful.core import Spec, TimeStep, World
+from heedful.limits import Agents, EpisodeSteps, UsageError, Weight
+from heedful.worlds import grids
+from heedful.worlds.grids import Cells
+
+
+class Level(NamedTuple):
+    size: int
+    predators: int
+    vision: int
+    max_steps: int
+
+
+LEVELS = {"easy": Level(5, 3, 0, 20), "medium": Level(10, 5, 1, 40), "hard": Level(20, 10, 1, 80)}
+
+
+class State(NamedTuple):
+    at: Cells
+    prey: Cells
+    has_seen: Bool[Array, " agents"]
+    time: Int[Array, ""]
+
+
+@dataclass(frozen=True)
+class GridPredatorPrey(World):
+    """A setting that is None takes the level's value."""
+
+    level: Literal["easy", "medium", "hard"] = "easy"
+    size: Annotated[int, Field(ge=2, le=200)] | None = None
+    predators: Agents | None = None
+    vision: Annotated[int, Field(ge=0, le=8)] | None = None
+    max_steps: EpisodeSteps | None = None
+    step_cost: Weight = 0.05
+
+    def __post_init__(self) -> None:
+        if self.rules.predators >= self.rules.size**2:
+            raise UsageError("world.predators must be fewer than the cells, world.size squared.")
+
+    @property
+    def rules(self) -> Level:
+        given = {name: getattr(self, name) for name in Level._fields}
+        return LEVELS[self.level]._replace(**{k: v for k, v in given.items() if v is not None})
+
+    @property
+    def spec(self) -> Spec:
+        size, predators, vision, max_steps = self.rules
+        return Spec(predators, 2 * (2 * vision + 1) ** 2 + 2 * size, 5, max_steps)
+
+    def reset(self, key: PRNGKeyArray) -> tuple[State, TimeStep]:
+        size, predators, *_ = self.rules
+        draws = jax.random.uniform(key, (size**2,))
+        cells = jnp.asarray(grids.square(size))[jax.lax.top_k(draws, predators + 1)[1]]
+        return self._look(State(cells[1:], cells[:1], jnp.zeros(predators, bool), jnp.int32(0)))
+
+    def step(
+        self, state: State, actions: Int[Array, " agents"], key: PRNGKeyArray
+    ) -> tuple[State, TimeStep]:
+        actions = jnp.where(grids.same(state.at, state.prey)[:, 0], grids.STAY, actions)
+        at = grids.move(state.at, actions, self.rules.size)
+        return self._look(state._replace(at=at, time=state.time + 1))
+
+    def _look(self, state: State) -> tuple[State, TimeStep]:
+        size, predators, vision, max_steps = self.rules
+        seen = grids.window(state.at, 2 * vision + 1)
+        prey, arrived = grids.count(seen, state.prey), grids.same(state.at, state.prey)[:, 0]
+        state = state._replace(has_seen=state.has_seen | prey.any(1))
+        view = [prey, grids.count(seen, state.at), grids.whereabouts(state.at, size)]
+        return state, TimeStep(
+            observation=jnp.concatenate(view, axis=1),
+            reward=-self.step_cost * (~arrived & (state.time > 0)),
+            terminated=arrived.all(),
+            truncated=(state.time >= max_steps) & ~arrived.all(),
+            distances=grids.distances(state.at),
+            targets={"has_seen_prey": jnp.tile(state.has_seen, (predators, 1))},
+            metrics={"steps": 1, "success": arrived.all()},
+        )

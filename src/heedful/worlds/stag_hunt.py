@@ -1,0 +1,66 @@
+"""A hare is a safe meal for one; the stag feeds both, but hurts a lone hunter."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from heedful.limits import Fraction, Weight
+from heedful.worlds import grids
+from heedful.worlds.grids import Cells
+from heedful.worlds.pair import Events, Layer, PairWorld
+
+
+class Things(NamedTuple):
+    hares: Cells
+    stag: Cells
+
+
+@dataclass(frozen=True)
+class StagHunt(PairWorld):
+    wander_chance: Fraction = 0.1
+    hare_reward: Weight = 1.0
+    stag_reward: Weight = 5.0
+    injury: Weight = 1.0
+
+    goals = ("hare", "stag")
+
+    def lay_out(self, key: PRNGKeyArray) -> Things:
+        cells = jax.random.randint(key, (3, 2), 0, self.size)
+        return Things(cells[:2], cells[2:])
+
+    def play(
+        self, things: Things, at: Cells, attacks: Array, key: PRNGKeyArray
+    ) -> tuple[Things, Events]:
+        takes = grids.same(at, things.hares) & (np.eye(2, dtype=bool) | (not self.specialization))
+        takes = jnp.stack([takes[0], takes[1] & ~takes[0]])
+        on_stag = grids.same(at, things.stag)[:, 0]
+        felled = on_stag.all() if self.collective_goals else on_stag.any()
+
+        place_key, wander_key = jax.random.split(key)
+        anew, (chance, side) = self.lay_out(place_key), jax.random.uniform(wander_key, (2,))
+        wanders = (chance < self.wander_chance) & self.time_pressure
+        stag = grids.move(
+            things.stag, jnp.where(wanders, (side * 4).astype(int), grids.STAY)[None], self.size
+        )
+        hares = jnp.where(takes.any(0)[:, None], anew.hares, things.hares)
+        from_stag = on_stag * jnp.where(felled, self.stag_reward, -self.injury)
+        return Things(hares, jnp.where(felled, anew.stag, stag)), Events(
+            reward=self.hare_reward * takes.sum(1) + from_stag,
+            lost=jnp.bool_(False),
+            goals=jnp.stack([takes.any(1), on_stag & felled]),
+            metrics={"stags": felled, "hares": takes.sum(), "injuries": (on_stag & ~felled).sum()},
+        )
+
+    def layers(self, things: Things) -> dict[str, Layer]:
+        hares = {f"hare {index}": Layer(things.hares[index, None]) for index in range(2)}
+        return hares | {"stag": Layer(things.stag)}
+
+    def attributes(self, things: Things) -> Float[Array, "agents values"]:
+        return jnp.zeros((2, 0))
+
+    def signals(self, things: Things, sees: dict[str, Array]) -> Array:
+        return sees["stag"]

@@ -1,0 +1,44 @@
+import os
+
+import pytest
+
+# Unoptimised code compiles several times faster, and the tests' arrays are tiny.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def compilation_cache(tmp_path_factory):
+    """Shared by the tests and the commands that they start, and apart from the user's own."""
+    import jax
+
+    base = tmp_path_factory.getbasetemp()
+    folder = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "compiled")
+    for name, value in [
+        ("jax_compilation_cache_dir", folder),
+        ("jax_compilation_cache_max_size", 2**32),  # a limit makes JAX lock the cache
+        ("jax_persistent_cache_min_compile_time_secs", 0.1),
+    ]:
+        jax.config.update(name, value)
+        os.environ[name.upper()] = str(value)
+
+
+@pytest.fixture(autouse=True)
+def in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command in this process, and gives its status, standard output and standard error."""
+    from heedful.cli import main
+
+    def run(*arguments):
+        try:
+            main([str(argument) for argument in arguments])
+            status = 0
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

@@ -1,0 +1,132 @@
+import csv
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import probes
+import psutil
+import pytest
+from PIL import Image
+from probes import LEARNS
+
+import heedful
+from heedful import intervals
+from heedful.experiment.comparison import Plan
+from heedful.report import tables
+
+WORLD = f"{probes.__file__}:Secret"
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A comparison from the command line, which was killed once on the way."""
+    out = tmp_path_factory.mktemp("comparison")
+    sets = [f"--set={key}={value}" for key, value in LEARNS.items()]
+    command = [sys.executable, "-m", "heedful", "compare", WORLD, "--methods=il,commnet", *sets]
+    command += ["--seeds=2", "--steps=6e4", "--vary=channel.drop=0,1", f"--out={out}", "--json"]
+    first = subprocess.Popen(command)
+    while first.poll() is None and not any(out.glob("*/*/checkpoints/*.safetensors")):
+        time.sleep(0.01)
+    workers = psutil.Process(first.pid).children()
+    first.kill()
+    assert first.wait() == -9 and workers
+
+    def is_gone(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    deadline = time.monotonic() + 30
+    while not all(map(is_gone, workers)):
+        assert time.monotonic() < deadline, "a worker outlived its parent"
+        time.sleep(0.05)
+    return out, json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def test_the_table_its_csv_and_its_picture(finished):
+    out, table = finished
+    rows = {tables.label(row): row for row in table["rows"]}
+    assert list(rows) == ["random", "il", "commnet channel.drop=0.0", "commnet channel.drop=1.0"]
+    assert [row["score"] for row in rows.values()] == pytest.approx([2, 2, 4, 2], abs=0.35)
+    for row in rows.values():
+        assert row["ci"][0] <= row["score"] == np.mean(row["seed_scores"]) <= row["ci"][1]
+        assert row["metrics"]["named"] == pytest.approx(row["score"])
+    with (out / "table.csv").open(newline="") as file:
+        assert [float(line["score"]) for line in csv.DictReader(file)] == [
+            r["score"] for r in rows.values()
+        ]
+    assert len(Image.open(out / "curves.png").getcolors(10**6)) > 10
+
+
+def test_a_run_in_a_comparison_equals_the_same_run_alone(finished):
+    alone = heedful.train(WORLD, "il", steps=60_000, seed=1, settings=LEARNS, progress=False)
+    assert alone.result["score"] == finished[1]["rows"][1]["seed_scores"][1]
+
+
+def test_other_settings_on_a_used_folder_are_refused(finished):
+    with pytest.raises(heedful.UsageError, match=r"seeds: \[0, 1\] there, \[0, 1, 2\] here"):
+        heedful.compare(WORLD, ["il"], settings=LEARNS, steps=60_000, out=finished[0])
+
+
+def test_an_audit_finds_the_silent_runs_beside_it(finished):
+    out, table = finished
+    _, silent, talker, _ = table["rows"]
+    audit = heedful.load(out / talker["runs"][0], trust=True).audit()
+    assert audit["benefit"]["gain"] == pytest.approx(talker["score"] - silent["score"])
+    assert audit["benefit"]["ci"] == intervals.of_difference(
+        talker["seed_scores"], silent["seed_scores"]
+    )
+    assert "The team needs its messages" in " ".join(audit["sentences"])
+    with pytest.raises(heedful.UsageError, match="its method is commnet, not il"):
+        heedful.load(out / talker["runs"][0], trust=True).audit(silent=[out / talker["runs"][1]])
+
+
+def test_a_factory_reaches_the_workers_and_its_error_comes_back():
+    def world(parent=os.getpid()):  # noqa: B008
+        if os.getpid() != parent:
+            raise KeyError("only in a worker")
+        return probes.Secret()
+
+    with pytest.raises(KeyError, match="only in a worker"):
+        heedful.compare(world, ["random"], seeds=1, progress=False)
+
+
+def test_a_methods_setting_goes_only_to_the_methods_that_have_it():
+    plan = Plan.of(
+        "predator-prey-toxin", ["il", "samp"], [0], None, {}, {"method.width": [4, 8.0, 8]}
+    )
+    assert [arm.folder for arm in plan.arms] == [
+        "random",
+        "il",
+        "samp_method.width=4",
+        "samp_method.width=8",
+    ]
+
+
+def test_text_stays_text_in_the_csv():
+    row = {"method": "=1+1", "settings": {"world.name": "@x"}, "score": -1.5, "ci": None}
+    row |= {"metrics": {"+m": 1}, "bits_per_step": 0, "seed_scores": [-1.5]}
+    tables.write_csv(Path("t.csv"), {"rows": [row], "seeds": [0]})
+    header, line = csv.reader(Path("t.csv").read_text().splitlines())
+    assert line[:3] == ["'=1+1", "'@x", "-1.5"] and "'+m" in header
+
+
+@pytest.mark.parametrize("seeds", [(3, 0), (3, 3), (5, 3), (1, 3)])
+def test_intervals_cover_the_truth_19_times_in_20(seeds):
+    rng = np.random.default_rng(0)
+
+    def covers():
+        first, second = (rng.normal(size=count) for count in seeds)
+        low, high = intervals.of_difference(first, second) if seeds[1] else intervals.of_mean(first)
+        return low <= 0 <= high
+
+    assert 0.935 <= np.mean([covers() for _ in range(3000)]) <= 0.975
+
+
+def test_one_seed_gives_no_interval():
+    assert intervals.of_mean([1.0]) is None and intervals.of_difference([1.0, 2], [1.0]) is None

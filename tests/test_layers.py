@@ -1,0 +1,53 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from heedful import layers
+from heedful.core import stream
+from heedful.distributions import Categorical
+
+X = np.linspace(-30, 30, 2001, dtype="f")
+
+
+@pytest.mark.parametrize(
+    ("ours", "exact"), [(layers.tanh, jnp.tanh), (layers.softplus, jax.nn.softplus)]
+)
+def test_fast_functions_match_the_exact_ones_and_their_slopes(ours, exact):
+    np.testing.assert_allclose(ours(X), exact(X), atol=1e-4)
+    np.testing.assert_allclose(jax.vmap(jax.grad(ours))(X), jax.vmap(jax.grad(exact))(X), atol=2e-4)
+
+
+def test_memory_cells_match_those_of_equinox():
+    rng, key = np.random.default_rng(0), jax.random.key(0)
+    x, hidden, cell = rng.normal(size=(3, 4)).astype("f")
+
+    def with_weights(theirs, from_input, from_state):
+        return eqx.tree_at(lambda c: (c.weight_ih, c.weight_hh), theirs, (from_input, from_state))
+
+    gru, lstm = layers.GRU(4, rng), layers.LSTM(4, rng)
+    theirs = with_weights(
+        eqx.nn.GRUCell(4, 4, False, key=key), gru.from_input.weight, gru.from_state.weight
+    )
+    np.testing.assert_allclose(gru(x, (hidden,))[0], theirs(x, hidden), atol=1e-4)
+    theirs = with_weights(
+        eqx.nn.LSTMCell(4, 4, False, key=key), *np.split(lstm.gates.weight, 2, axis=1)
+    )
+    np.testing.assert_allclose(lstm(x, (hidden, cell)), theirs(x, (hidden, cell)), atol=1e-4)
+
+
+@pytest.mark.parametrize(("legal", "entropy"), [([1, 0, 1], np.log(2)), ([0, 1, 0], 0)])
+def test_masks_leave_entropy_divergence_and_gradients_finite(legal, entropy):
+    legal, logits = np.array(legal, bool), jnp.array([1.0, 5, 1])
+    policy = Categorical.of(logits, legal)
+    assert policy.entropy() == pytest.approx(entropy)
+    assert policy.kl(Categorical.of(jnp.array([0.0, -9, 0]), legal)) == pytest.approx(0, abs=1e-6)
+    assert np.isfinite(jax.grad(lambda x: Categorical.of(x, legal).entropy())(logits)).all()
+
+
+def test_samples_follow_the_odds_and_are_legal():
+    logits = jnp.tile(jnp.log(jnp.array([9.0, 1, 9, 3, 9])), (20_000, 1))
+    drawn = Categorical.of(logits, logits < 2).sample(stream(0, 0))
+    assert set(np.unique(drawn)) == {1, 3}
+    assert (drawn == 3).mean() == pytest.approx(0.75, abs=0.01)

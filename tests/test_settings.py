@@ -1,0 +1,131 @@
+"""Settings as people type them, and mistakes as people make them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from heedful import sources
+from heedful.experiment.assembly import learner_of
+from heedful.recipe import Recipe
+from heedful.registry import BUILT_IN
+
+PPT = "predator-prey-toxin"
+
+
+def resolved(given, world=PPT, method=None, preset=None):
+    return Recipe.named(world, method, 0).resolved(preset, given).flat()
+
+
+@pytest.mark.parametrize(
+    ("key", "text", "value"),
+    [
+        ("train.learning_rate", "1e-4", 1e-4),
+        ("train.steps", "4e6", 4_000_000),
+        ("train.steps", "4_000_000", 4_000_000),
+        ("world.max_steps", "1e3", 1000),
+        ("world.size", "1_000", 1000.0),
+        ("world.named", "false", False),
+        ("channel.bits", '"none"', None),
+        ("model.memory", '"none"', "none"),
+    ],
+)
+def test_values_mean_the_same_in_a_file_and_on_the_command_line(key, text, value):
+    Path("a.toml").write_text(f"{key} = {text}")
+    for given in (sources.from_file("a.toml"), sources.from_assignments([f"{key}={text}"])):
+        found = resolved(given)[key]
+        assert found == value and type(found) is type(value)
+
+
+def test_an_untyped_factory_gets_numbers_too():
+    given = sources.from_assignments(["world.rate=1e-4", "world.count=4_000", "world.name=a b"])
+    flat = resolved(given, lambda rate=0, **rest: None)
+    assert (flat["world.rate"], flat["world.count"], flat["world.name"]) == (1e-4, 4000, "a b")
+
+
+def test_a_file_saved_by_notepad_reads_like_a_clean_one():
+    Path("a.toml").write_bytes(b"\xef\xbb\xbf[train]\r\nworlds = 64 # fewer\r\n")
+    assert sources.from_file("a.toml") == {"train.worlds": 64}
+
+
+def test_later_sources_win(cli):
+    import heedful
+
+    Path("a.toml").write_text(
+        "[train]\ndiscount = 0.5\nworlds = 2\neval_episodes = 1\n[world]\nmax_steps = 1"
+    )
+    options = ["--method=random", "--preset=paper", "--config=a.toml", "--set=train.worlds=3"]
+    assert cli("train", PPT, *options, "--out=run")[0] == 0
+    flat = heedful.load("run").settings
+    assert (flat["train.rollout"], flat["train.discount"], flat["train.worlds"]) == (1, 0.5, 3)
+
+
+def test_plain_respellings_are_accepted():
+    assert resolved({}, "Predator_Prey_Toxin", "SAMP") == resolved({})
+
+
+@pytest.mark.parametrize("world", BUILT_IN["world"])
+def test_every_tuned_default_and_preset_resolves(world):
+    for method in BUILT_IN["method"]:
+        for preset in [None, *sources.Tuned(world).presets]:
+            assert resolved({}, world, method, preset)["method"] == method
+
+
+def test_the_paper_preset_builds_the_papers_network():
+    brain = learner_of(Recipe.named(PPT, "samp", 0).resolved("paper", {})).game.team.build(0)
+    shapes = {name: layer.weight.shape for name, layer in brain.method.items()}
+    assert shapes == {"W": (5, 255, 255), "U": (5, 255, 255), "v": (5, 1, 255)}
+    assert brain.reader.cell.gates.weight.shape == (5, 4 * 255, 2 * 255)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (f"train {PPT} --set train.learnig_rate=1", "Did you mean train.learning_rate"),
+        (f"train {PPT} --set world.preys=1", "Did you mean world.prey?"),
+        (f"train {PPT} --set trian.worlds=1", "Did you mean train?"),
+        (f"train {PPT} --set worlds=1", "needs a section"),
+        (f"train {PPT} --set train.worlds", "KEY=VALUE"),
+        (f"train {PPT} --set train.discount=0,9", "train.discount cannot be"),
+        (f"train {PPT} --set train.learning_rate=nan", "finite"),
+        (f"train {PPT} --set method.target=inview", "Did you mean in_view?"),
+        (f"train {PPT} --set world.predators=1e6", "less than or equal to 1000"),
+        (f"train {PPT} --set world.predators=1000", "the limit is this machine's"),
+        (f"train {PPT} --set world.radius=40", "world.radius must be less"),
+        (f"train {PPT} --steps=-5", "greater than or equal to 1"),
+        (f"train {PPT} --seed=-1", "A seed is a whole number"),
+        (f"train {PPT} --method smap", "Did you mean samp?"),
+        (f"train {PPT} --method signal", "needs a world that raises signals"),
+        (f"train {PPT} --preset papre", "Did you mean paper?"),
+        (f"train {PPT} --config missing.toml", "No such file"),
+        (f"train {PPT} --config broken.toml", "line 1"),
+        (f"train {PPT} --stepz 5", "--stepz"),
+        ("train switch-riddle --set channel.range=1", "needs distances"),
+        ("train predator-toxin", f"Did you mean {PPT}?"),
+        ("train no_such.module:make", "no module"),
+        ("train missing.py:make", "no file missing.py"),
+        ("train json:JSONDecoder", "not a heedful.World"),
+        (f"compare {PPT} --seeds 0", "from 1 to"),
+        (f"compare {PPT} --seeds 1000000000", "from 1 to"),
+        (f"compare {PPT} --methods samp,il --set method.widht=3", "Did you mean method.width"),
+        ("eval nowhere", "not a run"),
+    ],
+)
+def test_a_mistake_gets_a_short_message_and_status_2(cli, arguments, cause):
+    Path("broken.toml").write_text("[train\n")
+    status, output, errors = cli(*arguments.split())
+    assert (status, output) == (2, "")
+    assert cause in errors and len(errors) < 300
+    assert not Path("runs").exists()
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["list"], ["train", "--help"]])
+def test_help_and_list_do_not_load_jax(arguments):
+    script = (
+        f"import sys, heedful.cli; heedful.cli.main({arguments}); assert 'jax' not in sys.modules"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, check=True
+    )
+    assert "samp" in done.stdout or "audit" in done.stdout

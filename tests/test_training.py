@@ -1,0 +1,239 @@
+"""The learner against numbers worked by hand and worlds whose true values are known."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from probes import (
+    LEARNS,
+    METHODS,
+    SMALL,
+    Clock,
+    Gamble,
+    Secret,
+    Spoils,
+    converse,
+    learner_of,
+    lively,
+    team_of,
+    trained,
+)
+
+import heedful
+from heedful.compiler import compiled
+from heedful.core import stream
+from heedful.learning import objectives, returns
+from heedful.methods.samp import SAMP
+from heedful.rollout import Game
+from heedful.runs import checkpoints
+from heedful.settings import TrainSettings
+
+
+def collected(world, team, length, worlds=1, change=lambda play: play):
+    game = Game(world, team)
+
+    def collect(brain):
+        play = change(jax.vmap(game.begin)(jax.random.split(stream(0, 0), worlds)))
+        return game.collect(brain, play, stream(0, 1), length)
+
+    return jax.device_get(compiled(collect)(lively(team))[1]._replace(key=None))
+
+
+def test_advantages_by_hand():
+    yes = np.ones(3, bool)
+    found = returns.advantages(
+        np.array([1.0, 0, 2]), np.array([1.0, 2, 3]), 4.0, yes, yes, 0.5, 0.5
+    )
+    # The errors are 1, -0.5 and 1, and each step back weighs the next advantage by 0.25.
+    np.testing.assert_allclose(found, [0.9375, -0.25, 1])
+
+
+def test_policy_losses_by_hand():
+    log_ratio, advantage = jnp.log(jnp.array([2, 2, 0.5, 0.5])), jnp.array([1.0, -1, 1, -1])
+    np.testing.assert_allclose(
+        objectives.ppo(log_ratio, advantage, TrainSettings()), [-1.2, 2, -0.5, 0.8]
+    )
+    slope = jax.grad(lambda x: objectives.a2c(x, advantage, TrainSettings()).sum())(log_ratio)
+    np.testing.assert_allclose(slope, -advantage)
+
+
+def test_team_reward_mixes_in_the_mean_of_those_that_acted():
+    mixed = returns.share(jnp.array([4.0, 0, 0]), jnp.array([True, True, False]), 0.5)
+    np.testing.assert_allclose(mixed[:2], [3, 1])
+
+
+def test_a_goal_pays_more_to_the_agent_that_seldom_reaches_it():
+    reached = np.array([[0, 0], [0, 1], [0, 1], [0, -1]])[:, None]
+    bonus = returns.rarity(reached, np.ones((4, 1, 2), bool), goals=2)[:, 0]
+    np.testing.assert_allclose(bonus, [[1, 2], [1, 2**0.5], [1, 2**0.5], [1, 0]], rtol=0.01)
+
+
+def test_the_next_goal_stays_within_an_episode():
+    reached, acts = np.array([-1, 1, -1, 0, -1, 0, -1]), np.array([1, 1, 1, 0, 1, 1, 1], bool)
+    np.testing.assert_array_equal(returns.next_goals(reached, acts, acts), [1, 1, -1, -1, 0, 0, -1])
+
+
+@pytest.mark.parametrize(("ends", "target"), [(False, 1 + 3 * 0.9), (True, 1)])
+def test_only_a_truncated_episode_bootstraps_from_its_last_observation(ends, target):
+    world = Clock(steps=3, ends=ends)
+    rows = collected(world, team_of(world, "il"), length=8)
+    values, acts, continues = (
+        rows.view.observation[:, 0, 0, 0],
+        rows.acts[:, 0, 0],
+        rows.continues[:, 0, 0],
+    )
+    np.testing.assert_array_equal(values, [0, 1, 2, 3, 0, 1, 2, 3])
+    rewards = rows.reward[:, 0, 0]
+    first = returns.advantages(rewards, values, 0.0, acts, continues, 0.9, 0.8)
+    assert values[2] + first[2] == pytest.approx(target)
+
+    second = returns.advantages(
+        rewards + 1000 * (np.arange(8) > 3), values, 0.0, acts, continues, 0.9, 0.8
+    )
+    np.testing.assert_array_equal(first[:4], second[:4])
+
+
+def test_memory_resets_after_a_time_limit():
+    values = collected(Clock(), team_of(Clock(), "il", memory="lstm"), length=12).value[:, 0, 0]
+    np.testing.assert_array_equal(values[:6], values[6:])
+
+
+@pytest.mark.parametrize(("objective", "pay"), [("ppo", 1.0), ("a2c", 1e4)])
+def test_a_time_limit_is_not_a_true_end(objective, pay):
+    world = Clock(pay=pay, sees_time=False)
+    team, steps = team_of(world, "il"), 30_000
+    learner = learner_of(
+        world, team, discount=0.9, steps=steps, objective=objective, learning_rate=0.02
+    )
+    state, _ = trained(learner, team.build(0), steps)
+    value = state.scale.restore(converse(team, state.brain, np.zeros((1, 1, 1))).value)
+    assert value.item() == pytest.approx(10 * pay, rel=0.03)
+
+
+@pytest.mark.parametrize("name", [name for name in METHODS if name != "random"])
+def test_a_replay_equals_its_rollout(name):
+    world, memory = Secret(steps=3), ["gru", "lstm"][METHODS.index(name) % 2]
+    team = team_of(world, name, {"noise": 0.3, "delay": 1, "drop": 0.3}, memory=memory)
+    learner = learner_of(world, team, rollout=6)
+
+    def ratios(brain):
+        def rollout(play, key):
+            after, rows, *_ = learner.game.collect(brain, play, key, 6)
+            return after, objectives.replay(team, brain, play.carry, rows).log_prob - rows.log_prob
+
+        play = learner.start(brain, np.uint32(0)).play
+        return jnp.exp(jax.lax.scan(rollout, play, jax.random.split(stream(0, 0)))[1])
+
+    np.testing.assert_allclose(compiled(ratios)(lively(team)), 1, atol=1e-5)
+
+
+@pytest.mark.parametrize("memory", ["none", "gru"])
+def test_minibatches_keep_rows_with_their_teams_and_memories(memory):
+    team = team_of(Secret(), "samp", {"drop": 0.3}, memory=memory)
+    _, summary = trained(learner_of(Secret(), team, learning_rate=0, epochs=2), lively(team), 100)
+    assert summary.updates > 2 and abs(summary.terms["approx_kl"]) < 1e-9
+
+
+def test_worlds_do_not_leak_into_each_other():
+    def spoil_first(play):
+        return play._replace(state=(play.state[0].at[0].set(7), play.state[1].at[0].set(2)))
+
+    team = team_of(Secret(), "samp", memory="gru")
+    plain, changed = (
+        collected(Secret(), team, 9, 3, change) for change in (lambda p: p, spoil_first)
+    )
+    assert (plain.value[:, 0] != changed.value[:, 0]).any()
+    jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[:, 1:], b[:, 1:]), plain, changed)
+
+
+def test_dead_agents_count_for_nothing():
+    team = team_of(Secret(), SAMP(target="knows"), memory="gru")
+
+    @compiled
+    def outcome(junk):
+        learner = learner_of(Secret(dead=True, junk=junk), team, team_reward=0.5)
+        state = learner.start(lively(team), np.uint32(0))
+        state, summary = learner.run_until(state, np.uint32(50), learner.dials)
+        return state.brain, state.scale, summary
+
+    assert outcome(0.0)[2].fault[0] == 0
+    for junk in (1e6, np.nan):
+        jax.tree.map(np.testing.assert_array_equal, outcome(0.0), outcome(junk))
+
+
+def test_the_joint_reward_target_marks_pairs_that_were_both_rewarded():
+    after = heedful.TimeStep(None, jnp.array([1.0, -1, 2]))
+    target = Game(Secret(), team_of(Secret(), "samp")).target(None, after)
+    np.testing.assert_array_equal(target, [[1, 0, 1], [0, 0, 0], [1, 0, 1]])
+
+
+@pytest.mark.parametrize(
+    ("method", "settings", "least", "most"),
+    [
+        ("il", {}, 1.6, 2.4),
+        ("samp", {"method.target": "knows", "model.shared": False}, 3.7, 4),
+        ("amp", {"train.objective": "a2c", "model.reader": "lstm"}, 3.7, 4),
+        ("vain", {}, 3.7, 4),
+        (
+            "dial",
+            {"method.bits": 2, "method.noise": 0.5},
+            3.2,
+            3.7,
+        ),  # it must guess on the first step
+        ("tarmac", {}, 3.2, 3.7),
+    ],
+)
+def test_talkers_learn_to_pass_a_secret_and_silent_teams_cannot(method, settings, least, most):
+    run = heedful.train(Secret, method, steps=60_000, settings=LEARNS | settings, progress=False)
+    assert least <= run.result["score"] <= most
+    if method == "samp":
+        assert run.result["attention"] == {"precision": 1, "recall": 1}
+
+
+def test_odd_sizes_train_and_report_their_true_steps():
+    one = {"train.worlds": 1, "train.rollout": 1, "train.minibatches": 1}
+    run = heedful.train(Secret, steps=9, settings=SMALL | one, progress=False)
+    assert run.result["steps"] == 9
+    assert all(np.isfinite(row["value_loss"]) for row in run.log)
+    # Eight rows of four worlds, less the one row of each that shows a last observation.
+    assert heedful.train(Secret, steps=1, settings=SMALL, progress=False).result["steps"] == 28
+    with pytest.raises(
+        heedful.UsageError, match=r"minibatches \(2\) must divide train.worlds \(3\)"
+    ):
+        heedful.train(Secret, settings=SMALL | {"train.worlds": 3, "model.memory": "gru"})
+
+
+@pytest.mark.parametrize("what", ["reward", "observation"])
+def test_a_nan_stops_training_and_spares_the_last_checkpoint(what, tmp_path):
+    settings = SMALL | {"world.what": what, "train.log_every": 32}
+    with pytest.raises(heedful.TrainingError, match=f"step 96: an? {what} for agent 0 in world 0"):
+        heedful.train(Spoils, "il", steps=500, settings=settings, out=tmp_path, progress=False)
+    last = checkpoints.newest(tmp_path / "checkpoints")
+    assert last.steps == 64
+    assert all(np.isfinite(array).all() for array in last.arrays.values())
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    result = heedful.train(Gamble, "random", progress=False).evaluate(episodes=1001)
+    long_ones = (result["score"] - 1) / 99 * 1001
+    assert result["episodes"] == 1001
+    assert long_ones == pytest.approx(round(long_ones))
+    assert result["score"] == pytest.approx(50.5, abs=5)
+
+
+def test_nothing_grows_or_compiles_twice_over_2000_updates(tmp_path, caplog):
+    from heedful.experiment import training
+    from heedful.recipe import Recipe
+
+    marks = []
+    settings = SMALL | {"train.steps": 2000 * 32, "train.eval_every": 1}
+    with jax.log_compiles():
+        training.train(
+            Recipe.named(Secret, "samp", 0).resolved(None, settings),
+            tmp_path,
+            lambda row: marks.append((len(caplog.records), len(jax.live_arrays()))),
+        )
+    compilations, arrays = np.array(marks).T
+    assert len(marks) == 50 and compilations[0] > 0
+    assert compilations[-1] == compilations[0] and arrays[-1] <= arrays[1]
+    assert len(list((tmp_path / "checkpoints").iterdir())) == 2
