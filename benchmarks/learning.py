@@ -12,16 +12,17 @@ import heedful
 from heedful.terminal import show_table
 
 PRESSURES = ["signalling", "specialization", "limited_vision", "time_pressure", "collective_goals"]
-POSTER_WORLDS = ["resource-mining", "defend-the-fort", "stag-hunt"]
+POSTER_WORLDS = ["resource-mining", "defend-the-fort"]
 
 # Defaults were tuned on seeds from 100 up, and these count from 0.
 TABLES: dict[str, list[dict[str, Any]]] = {
     "predator-prey-toxin": [{"world": "predator-prey-toxin"}],
     "samp-seeds": [{"world": "predator-prey-toxin", "methods": ["samp"], "seeds": 10}],
     "signals": [{"world": world, "seeds": 5} for world in POSTER_WORLDS],
+    "stag-hunt": [{"world": "stag-hunt", "vary": {"train.goal_bonus": [0, 1]}}],
     "pressures": [
         {"world": world, "settings": {f"world.{pressure}": False}}
-        for world in POSTER_WORLDS[:2]
+        for world in POSTER_WORLDS
         for pressure in PRESSURES
     ],
     "symbols": [

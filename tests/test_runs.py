@@ -137,7 +137,7 @@ def test_a_folder_of_other_files_is_left_alone(cli):
     for out, cause in [("thesis", "holds other files"), ("thesis/metrics.jsonl", "is a file")]:
         status, _, errors = cli(*command(out))
         assert status == 2 and cause in errors
-    assert os.listdir("thesis") == ["metrics.jsonl"]
+    assert [path.read_text() for path in Path("thesis").iterdir()] == ["mine"]
 
 
 def test_a_moved_run_opens_and_gives_its_score_again(whole, copy):
@@ -183,7 +183,7 @@ def test_world_settings_reach_evaluation_and_the_audit():
 def test_only_a_nameless_team_can_change_size(names):
     run = heedful.train(Secret, steps=1, settings=SMALL | {"model.names": names}, progress=False)
     if names:
-        with pytest.raises(heedful.UsageError, match="model.names"):
+        with pytest.raises(heedful.UsageError, match=r"model\.names"):
             run.evaluate(settings={"world.agents": 5})
     else:
         assert run.evaluate(256, {"world.agents": 5})["score"] == pytest.approx(2, abs=0.3)

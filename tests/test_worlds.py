@@ -66,7 +66,7 @@ def test_parallel_env_takes_settings_and_refuses_bad_ones():
     with pytest.raises(heedful.UsageError, match="agent_1 needs an action"):
         env.step({"agent_0": 0, "agent_1": 6})
     assert all(env.step({"agent_0": 0, "agent_1": 0})[3].values()) and not env.agents
-    with pytest.raises(heedful.UsageError, match="world.prey"):
+    with pytest.raises(heedful.UsageError, match=r"world\.prey"):
         heedful.parallel_env("predator-prey-toxin", pray=10)
 
 

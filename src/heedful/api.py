@@ -95,7 +95,7 @@ class Run:
         for key in given:
             if not key.startswith(("world.", "channel.")) and key != "train.greedy":
                 raise UsageError(
-                    f"{key} is fixed by training. Only world.*, channel.* and train.greedy can change."
+                    f"{key} is fixed by training. Set world.*, channel.* or train.greedy."
                 )
         if episodes is not None:
             given["train.eval_episodes"] = episodes

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
-from heedful.core import select
+from heedful.core import AnyArray, select
 from heedful.methods import Message
 from heedful.settings import ChannelSettings
 
-Edges = Bool[Array, "receivers senders"]
+Edges = Bool[AnyArray, "receivers senders"]
 
 
 class Packets(NamedTuple):
@@ -119,10 +120,11 @@ class Replace(Channel):
 
     def change(self, packets: Packets, now: Conditions) -> Packets:
         real = packets.message
-        pairs = [(self.messages[part][now.round], real[part]) for part in range(2)]
-        if self.where.ndim == 2:
-            pairs = [(other[None], own[None]) for other, own in pairs]
-        payload, sent = (select(self.where, other, own) for other, own in pairs)
+        pairs = [(self.messages.payload, real.payload), (self.messages.sent, real.sent)]
+        to_all = np.s_[None] if self.where.ndim == 2 else np.s_[...]  # gives receivers an axis
+        payload, sent = (
+            select(self.where, new[now.round][to_all], own[to_all]) for new, own in pairs
+        )
         return packets._replace(message=real._replace(payload=payload, sent=sent))
 
 

@@ -22,7 +22,7 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
 
 def keep_compilations() -> None:
     """Keep compiled code on disk for later processes, unless the user has set JAX's cache up."""
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", user_cache_dir("heedful"))
         jax.config.update("jax_compilation_cache_max_size", CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)

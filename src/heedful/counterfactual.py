@@ -8,11 +8,12 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from heedful.brain import Brain
 from heedful.channels import Replace
+from heedful.core import AnyArray
 from heedful.distributions import Categorical
 from heedful.methods import Message
 from heedful.team import Carry, Mode, Outcome, Team, View
 
-PerEdge = Float[Array, "... receivers senders"]
+PerEdge = Float[AnyArray, "... receivers senders"]
 TINY = 1e-30
 
 
@@ -20,10 +21,10 @@ class Alternatives(NamedTuple):
     """Other messages for each sender, and how often it sends each."""
 
     messages: Message  # [alternatives, rounds, senders]
-    frequency: Float[Array, "alternatives senders"]  # what it lacks of 1 is the real message's
+    frequency: Float[AnyArray, "alternatives senders"]  # what it lacks of 1 is the real message's
 
     @classmethod
-    def words(cls, vocabulary: Array, frequency: Array, rounds: int) -> "Alternatives":
+    def words(cls, vocabulary: AnyArray, frequency: AnyArray, rounds: int) -> "Alternatives":
         shape = (len(vocabulary), rounds, frequency.shape[1])
         payload = jnp.broadcast_to(vocabulary[:, None, None], (*shape, vocabulary.shape[1]))
         return cls(Message(payload, jnp.ones(shape, bool)), frequency)
@@ -32,9 +33,9 @@ class Alternatives(NamedTuple):
 class Effects(NamedTuple):
     """Divergences in nats. Each is 0 on the edges where its mask is false."""
 
-    linked: Bool[Array, "... receivers senders"]
+    linked: Bool[AnyArray, "... receivers senders"]
     influence: PerEdge
-    raised: Bool[Array, "... receivers senders"]  # a message arrived, and it had an alternative
+    raised: Bool[AnyArray, "... receivers senders"]  # a message arrived, and it had an alternative
     manipulation: PerEdge
     #: The receiver's chance of the sender's own goal, with the message and with the others.
     goal_with: PerEdge
@@ -46,7 +47,7 @@ def has_words(team: Team) -> bool:
     return team.method.vocabulary is not None and not team.channel.noise
 
 
-def count_words(vocabulary: Array, said: Message) -> Float[Array, "words senders"]:
+def count_words(vocabulary: AnyArray, said: Message) -> Float[Array, "words senders"]:
     """How often each sender sent each word, over all leading axes."""
     is_word = (
         said.payload[..., None, :] == jnp.expand_dims(vocabulary, range(said.sent.ndim))

@@ -4,6 +4,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.nn import relu, sigmoid
 from jaxtyping import Array, ArrayLike, Float
 
 Vector = Float[Array, " width"]
@@ -95,5 +96,3 @@ def softplus(x: Array) -> Array:
 
 
 softplus.defjvps(lambda tangent, y, x: tangent * sigmoid(x))
-relu = jax.nn.relu
-sigmoid = jax.nn.sigmoid

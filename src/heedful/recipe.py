@@ -12,7 +12,11 @@ from heedful.settings import ChannelSettings, ModelSettings, Settings, TrainSett
 from heedful.sources import SECTIONS, Flat, Tuned
 from heedful.validation import schema_of, validated
 
-FIXED_SCHEMAS = {"model": ModelSettings, "channel": ChannelSettings, "train": TrainSettings}
+FIXED_SCHEMAS: dict[str, type[BaseModel]] = {
+    "model": ModelSettings,
+    "channel": ChannelSettings,
+    "train": TrainSettings,
+}
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ class Game:
     ) -> tuple[Play, Row, Float[Array, "worlds agents"], Finished]:
         """`length` rows from every world, and the value of the row that would come next."""
 
-        def step(play: Play, keys: PRNGKeyArray) -> tuple[Play, tuple[Row, Finished]]:
+        def step(play: Play, keys: PRNGKeyArray) -> tuple[Play, Any]:
             over = play.now.done
             after, row = jax.vmap(self._row, (None, 0, 0, 0))(brain, play, keys[0], keys[1])
             ended = after.now.done & ~over

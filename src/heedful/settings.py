@@ -55,6 +55,7 @@ class TrainSettings(Section):
     gradient_clip: Positive = 1.0
     team_reward: Fraction = 0.0
     goal_bonus: Weight = 0.0
+    bonus_until: Annotated[float, Field(gt=0, le=1)] = 0.5
     normalise: bool = True
     log_every: Annotated[Steps, Field(ge=1)] | None = None
     eval_every: Annotated[Steps, Field(ge=1)] | None = None

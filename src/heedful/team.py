@@ -112,7 +112,8 @@ class Team:
             thought = jnp.zeros(self.model.width)
             cues = Cues(jnp.int32(0), jnp.bool_(False), jax.random.key(0), training=False)
             payload = self.method.send(weights, thought, cues).payload
-            inbox = Inbox(jnp.tile(payload, (agents, 1)), *jnp.ones((2, agents), bool), payload)
+            everyone = jnp.ones(agents, bool)
+            inbox = Inbox(jnp.tile(payload, (agents, 1)), everyone, everyone, payload)
             return payload, self.method.receive(weights, thought, inbox).content
 
         payload, heard = jax.eval_shape(exchange)

@@ -27,7 +27,7 @@ def console(stderr: bool = False) -> Console:
 
 @contextmanager
 def progress(title: str, shown: bool) -> Iterator[Callable[..., None]]:
-    """Gives `update(steps, total, score=None)`. It draws a bar, or in a log, a line now and then."""
+    """Gives `update(steps, total, score=None)`. It draws a bar or, in a log, an odd line."""
     screen = console(stderr=True)
     is_live = screen.is_terminal or screen.is_jupyter
     parts = [

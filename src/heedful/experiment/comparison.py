@@ -106,7 +106,7 @@ def compare(plan: Plan, out: Path, on_progress: Callable[[int, int], None]) -> d
     with claimed(out, RECORD):
         if (out / RECORD).exists():
             require_same(out, read_json(out / RECORD)["plan"], plan.flat())
-        rows = [
+        rows: list[dict[str, Any]] = [
             {"method": arm.recipe.method, "settings": arm.varied, "runs": plan.paths(arm)}
             for arm in plan.arms
         ]

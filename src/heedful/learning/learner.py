@@ -19,8 +19,6 @@ from heedful.learning.returns import Scale
 from heedful.rollout import Finished, Game, Play, Row
 from heedful.settings import TrainSettings
 
-#: Bonuses fade to 0 by this share of training, so that the world's reward has the last word.
-BONUSES_END = 0.5
 FAULTS = ("a reward", "an observation", "the gradient")
 
 
@@ -75,7 +73,7 @@ class Learner:
 
     @property
     def dials(self) -> dict[str, Any]:
-        """Settings that are passed to the compiled code, so that one compilation serves them all."""
+        """Settings passed in to the compiled code, so that one compilation serves them all."""
         floats = {name: value for name, value in self.settings if isinstance(value, float)}
         return jax.tree.map(np.float32, floats | {"steps": self.settings.steps})
 
@@ -113,7 +111,7 @@ class Learner:
         return state, Summary(jnp.int32(1), finished, terms, fault, manipulation)
 
     def _manipulation(self, state: TrainState, rows: Row, is_logged: Array) -> tuple[Any, Any]:
-        """The intrinsic reward, and a sum and a count for the log. Measured only if either is due."""
+        """The intrinsic reward, and a sum and a count for the log. Measured only when needed."""
         team = self.game.team
         if not has_words(team):
             return 0.0, None
@@ -134,7 +132,8 @@ class Learner:
             goals = len(self.game.team.spec.goals)
             bonus += settings.goal_bonus * returns.rarity(rows.goal, rows.acts, goals)
         rewards = returns.share(rows.reward, rows.acts, settings.team_reward)
-        rewards += bonus * jnp.maximum(1 - self._progress(state) / BONUSES_END, 0)
+        # Bonuses fade out, so that the world's reward has the last word.
+        rewards += bonus * jnp.maximum(1 - self._progress(state) / settings.bonus_until, 0)
         values, last_value = scale.restore(rows.value), scale.restore(last_value)
         flags = rows.acts, rows.continues
         advantages = returns.advantages(

@@ -1,6 +1,6 @@
 """A team's score, its world's metrics, and how well its attention matches its target."""
 
-from typing import Any
+from typing import Any, SupportsFloat
 
 import jax.numpy as jnp
 import numpy as np
@@ -68,5 +68,5 @@ class Evaluator:
         return after.tally(now), counts
 
 
-def ratio(part: float, whole: float) -> float | None:
-    return float(part / whole) if whole else None
+def ratio(part: SupportsFloat, whole: SupportsFloat) -> float | None:
+    return float(part) / float(whole) if whole else None

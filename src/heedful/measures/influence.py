@@ -93,7 +93,7 @@ class Influence:
 
 
 class Delayed:
-    """Forks episodes at one changed message to one receiver, and follows both with one randomness."""
+    """Forks episodes at one changed message to one receiver. The forks share their randomness."""
 
     def __init__(self, stage: Stage, brain: Brain, tapes: Tapes, horizon: int):
         self._stage, self._brain, self._tapes = stage, brain, tapes

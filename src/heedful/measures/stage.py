@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from heedful.brain import Brain
 from heedful.channels import Chain, Mute, Replace
 from heedful.compiler import compiled
+from heedful.core import AnyArray
 from heedful.measures.episodes import Episodes
 from heedful.methods import Message
 from heedful.rollout import Play
@@ -28,14 +29,14 @@ class Tampering(NamedTuple):
 class Seen(NamedTuple):
     """What one step showed, in NumPy, with episodes on the first axis."""
 
-    alive: Bool[np.ndarray, "episodes agents"]
-    fresh: Bool[np.ndarray, "episodes agents"]
-    action: Int[np.ndarray, "episodes agents"]
-    log_probs: Float[np.ndarray, "episodes agents actions"]
-    links: Bool[np.ndarray, "episodes receivers senders"]
+    alive: Bool[AnyArray, "episodes agents"]
+    fresh: Bool[AnyArray, "episodes agents"]
+    action: Int[AnyArray, "episodes agents"]
+    log_probs: Float[AnyArray, "episodes agents actions"]
+    links: Bool[AnyArray, "episodes receivers senders"]
     said: Message  # [episodes, rounds, senders], as delivered if nothing was tampered with
-    score: Float[np.ndarray, " episodes"]  # so far
-    done: Bool[np.ndarray, " episodes"]
+    score: Float[AnyArray, " episodes"]  # so far
+    done: Bool[AnyArray, " episodes"]
 
 
 class Scene(NamedTuple):
@@ -92,12 +93,12 @@ class Stage:
 
     def _step_one(
         self, brain: Brain, play: Play, key: PRNGKeyArray, time: Array, tampering: Tampering
-    ) -> tuple[Play, tuple[Array, ...]]:
+    ) -> tuple[Play, Seen]:
         channel = Chain((Replace(tampering.replaced, tampering.messages), Mute(tampering.muted)))
         _, outcome, after = self.episodes.step(brain, play, key, time, channel)
         payload, sent, _ = outcome.packets.message
         everyone = jnp.arange(self.team.spec.agents)
-        return after, Seen(  # type: ignore[arg-type]
+        return after, Seen(
             alive=play.now.alive,
             fresh=play.now.joined,
             action=outcome.decision.action,

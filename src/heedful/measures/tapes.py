@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Int
 
 from heedful.brain import Brain
+from heedful.core import AnyArray
 from heedful.counterfactual import Alternatives, count_words, has_words
 from heedful.measures.stage import Stage
 from heedful.methods import Message
@@ -36,14 +37,14 @@ class Tapes(NamedTuple):
             strict=True,
         )
         alive = np.stack(living).T  # [senders, donors, time]
-        senders, donors, _ = np.indices(alive.shape, sparse=True)
+        senders, donors = np.ogrid[: alive.shape[0], : alive.shape[1], :1][:2]
         order = np.argsort(~alive, axis=-1, kind="stable")
         payload, sent = (np.stack(part)[order, donors, :, senders] for part in (payloads, sents))
         return cls(Message(payload, sent), alive.sum(-1), np.mean(running, axis=1).sum())
 
     def at(self, time: int) -> Message:
         """[donors, rounds, senders]. A tape that has run out starts again."""
-        senders, donors = np.indices(self.lengths.shape)
+        senders, donors = np.mgrid[: self.lengths.shape[0], : self.lengths.shape[1]]
         # A sender that never lived in one donor borrows the donor in which it lived longest.
         donors = np.where(self.lengths > 0, donors, self.lengths.argmax(1, keepdims=True))
         return self._read(
@@ -79,6 +80,6 @@ class Tapes(NamedTuple):
         frequency = np.full((*shape, len(self.lengths)), 1 / (SAMPLED_ALTERNATIVES + 1), np.float32)
         return Alternatives(self.draw(rng, *shape), frequency)
 
-    def _read(self, senders: np.ndarray, donors: np.ndarray, time: np.ndarray) -> Message:
+    def _read(self, senders: AnyArray, donors: AnyArray, time: np.ndarray) -> Message:
         payload, sent = (part[senders, donors, time] for part in self.said[:2])
         return Message(payload.swapaxes(-2, -3), sent.swapaxes(-1, -2))

@@ -18,7 +18,7 @@ from heedful.methods import Broadcast, Heard, Inbox, Sizes, Weights
 @dataclass(frozen=True)
 class AMP(Broadcast):
     attention_width: Width = 32
-    # Weigh relu(P m_i + Q m_j) in place of m_j, so that a message is read in the receiver's context.
+    # Weigh relu(P m_i + Q m_j) in place of m_j, to read a message in the receiver's context.
     context: bool = True
 
     def build(self, sizes: Sizes, rng: np.random.Generator) -> Weights:

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
+from heedful.core import AnyArray
 from heedful.layers import Linear, Vector, tanh
 from heedful.limits import Width
 
@@ -34,10 +35,10 @@ class Cues(NamedTuple):
 class Message(NamedTuple):
     """All that a receiver may use must be in the payload. Keep its values within [-1, 1]."""
 
-    payload: Float[Array, "... width"]
+    payload: Float[AnyArray, "... width"]
     sent: Any = True
     #: For the audit, never for a receiver: the sender's chance of sampling each word.
-    odds: Float[Array, "... words"] | None = None
+    odds: Float[AnyArray, "... words"] | None = None
 
 
 class Inbox(NamedTuple):
@@ -61,7 +62,7 @@ class Inbox(NamedTuple):
         return jnp.matmul(*jax.lax.optimization_barrier(operands))  # see `Linear` for why
 
     def softmax(self, scores: Float[Array, " senders"], own_score: Any = -1e9) -> Array:
-        """Weights over what arrived. With an `own_score`, what they lack of 1 is the agent's own."""
+        """Weights over what arrived. With an `own_score`, the rest of 1 is the agent's own."""
         rivals = jnp.append(jnp.where(self.arrived, scores, -1e9), own_score)
         return jax.nn.softmax(rivals)[:-1] * self.arrived
 

@@ -1,4 +1,4 @@
-"""TarMAC (Das et al., 2019): c_i = sum_j softmax_j(q_i . k_j / sqrt(d)) v_j, with j = i included."""
+"""TarMAC (Das et al., 2019): c_i = sum_j softmax_j(q_i . k_j / sqrt(d)) v_j, over all j."""
 
 from dataclasses import dataclass
 

@@ -85,8 +85,8 @@ def _limits(audit: Audit) -> Iterator[str]:
         yield "That interval assumes that this method's seeds vary as much as the silent ones."
     linked, raised = (np.array(audit["samples"][name]) for name in ("linked", "raised"))
     if audit["attention_manipulation"] and (few := ((raised < FEW_SAMPLES) & (linked > 0)).sum()):
-        yield f"On {few} of the links, attention manipulation rests on under {FEW_SAMPLES} messages."
-    yield "Influence and dependence describe this one team. Another seed may talk differently."
+        yield f"On {few} links, attention manipulation rests on under {FEW_SAMPLES} messages."
+    yield "Influence and dependence describe this team alone. Other seeds may differ."
 
 
 def _is_positive(finding: dict[str, Any]) -> bool:

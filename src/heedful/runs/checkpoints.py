@@ -37,7 +37,7 @@ class Checkpoint(NamedTuple):
             name = prefix + _name(path)
             array = self.arrays.get(name)
             if array is not None and _is_key(leaf):
-                return jax.random.wrap_key_data(array, dtype=leaf.dtype)
+                return jax.random.wrap_key_data(jax.numpy.asarray(array), dtype=leaf.dtype)
             if array is None or array.shape != leaf.shape:
                 found = "missing" if array is None else array.shape
                 raise UsageError(

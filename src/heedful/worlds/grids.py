@@ -1,5 +1,7 @@
 """What grid worlds share. A cell is (row, column) from the top left."""
 
+from functools import reduce
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,7 +38,7 @@ def count(seen: Cells, things: Cells | np.ndarray, present: Array | None = None)
     """How many of `things` are on each cell that is seen."""
     hits = same(things, seen.reshape(-1, 2)).astype(float)
     hits = hits if present is None else hits * present[:, None]
-    return sum(jnp.unstack(hits)).reshape(seen.shape[:-1])
+    return reduce(jnp.add, jnp.unstack(hits)).reshape(seen.shape[:-1])
 
 
 def outside(cells: Cells, size: int) -> Bool[Array, "..."]:

@@ -92,8 +92,10 @@ class PredatorPreyToxin(World):
         pushed = state.predators.velocity + self.push * jnp.asarray(PUSHES)[actions]
         predators = Discs(state.predators.position, pushed.clip(-self.top_speed, self.top_speed))
         seed = jax.random.key_data(key)
-        discs, events = worlds_last(self._advance)((predators, state.drifters), seed)
-        state = State(*discs, state.time + 1)
+        (predators, drifters), events = worlds_last(self._advance)(
+            (predators, state.drifters), seed
+        )
+        state = State(predators, drifters, state.time + 1)
         return state, self._show(state, events)
 
     def summarise(self, means: dict[str, float], score: float) -> dict[str, float]:

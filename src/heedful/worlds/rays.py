@@ -88,7 +88,7 @@ class Eyes:
 
         at = discs[: self.predators]
         others = ~np.eye(len(discs), self.predators, dtype=bool)[..., None]
-        near = others & (squared_distances(discs, at) < (self.reach + self.radius) ** 2)
+        near = (squared_distances(discs, at) < (self.reach + self.radius) ** 2) & others
         nothing = jnp.zeros((self.predators, self.rays, discs.shape[-1]), int)
         return jax.lax.while_loop(lambda c: c[0].any(), look_further, (_pack(near), nothing))[1]
 
