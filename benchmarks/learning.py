@@ -29,6 +29,21 @@ TABLES: dict[str, list[dict[str, Any]]] = {
         {"world": world, "methods": ["symbol"], "vary": {"method.manipulation_reward": [0, 0.1]}}
         for world in POSTER_WORLDS
     ],
+    "traffic-junction": [
+        {"world": "traffic-junction", "seeds": 5, "settings": {"world.level": level}}
+        for level in ("easy", "medium")
+    ]
+    + [{"world": "traffic-junction", "methods": ["samp"], "settings": {"world.level": "hard"}}],
+    "grid-predator-prey": [
+        {
+            "world": "grid-predator-prey",
+            "methods": ["samp"],
+            "seeds": seeds,
+            "settings": {"world.level": level},
+        }
+        for level, seeds in [("easy", 5), ("medium", 5), ("hard", 3)]
+    ],
+    "switch-riddle": [{"world": "switch-riddle", "seeds": 5}],
 }
 
 

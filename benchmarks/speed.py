@@ -1,6 +1,6 @@
 """Measures the figures of docs/speed.md. Run it on a quiet Linux machine.
 
-    python benchmarks/speed.py
+python benchmarks/speed.py
 """
 
 import json
@@ -32,7 +32,9 @@ def world_alone(worlds: int = 128, steps: int = 500, repeats: int = 8) -> float:
 
         start = jax.vmap(world.reset)(jax.random.split(stream(seed, 0), worlds))
         actions = jax.random.randint(stream(seed, 1), (steps, worlds, world.predators), 0, 4)
-        return jax.lax.scan(step, start, (actions, jax.random.split(stream(seed, 2), (steps, worlds))))
+        return jax.lax.scan(
+            step, start, (actions, jax.random.split(stream(seed, 2), (steps, worlds)))
+        )
 
     jax.block_until_ready(play(0))
     began = time.perf_counter()
@@ -58,9 +60,16 @@ def main() -> None:
     cores = os.sched_getaffinity(0)
     with tempfile.TemporaryDirectory() as folder:
         result, cost = timed("train", WORLD, f"--out={folder}/run")
-        print(f"train: {cost}, {result['steps_per_second']:,.0f} steps/s, score {result['score']:.1f}")
+        print(
+            f"train: {cost}, {result['steps_per_second']:,.0f} steps/s, score {result['score']:.1f}"
+        )
         print("audit:", timed("audit", f"{folder}/run")[1])
-        options = ["--methods=samp", f"--seeds={len(cores)}", "--steps=1e6", f"--out={folder}/table"]
+        options = [
+            "--methods=samp",
+            f"--seeds={len(cores)}",
+            "--steps=1e6",
+            f"--out={folder}/table",
+        ]
         each = timed("compare", WORLD, *options)[0]["rows"][-1]["steps_per_second"]
         print(f"compare: {each * len(cores):,.0f} steps/s over {len(cores)} cores")
     os.sched_setaffinity(0, [min(cores)])

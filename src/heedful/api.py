@@ -20,7 +20,7 @@ from heedful.measures.audit import audit
 from heedful.measures.episodes import Episodes
 from heedful.measures.evaluation import Evaluator
 from heedful.recipe import Recipe, checked_seed
-from heedful.registry import Factory, Kind, name_of
+from heedful.registry import BUILT_IN, Factory, Kind, name_of
 from heedful.report import verdict
 from heedful.rollout import Game
 from heedful.runs import checkpoints
@@ -200,6 +200,15 @@ def load(
     folder = RunFolder(Path(path).expanduser())
     recipe = folder.record().recipe
     named: dict[Kind, str | Factory | None] = {"world": world, "method": method}
+    for kind, code in named.items():
+        if (
+            code
+            and getattr(recipe, kind) in BUILT_IN[kind]
+            and name_of(kind, code) != getattr(recipe, kind)
+        ):
+            raise UsageError(
+                f"This run's {kind} is {getattr(recipe, kind)}, and cannot be changed."
+            )
     allowed = {kind: code or getattr(recipe, kind) for kind, code in named.items() if code or trust}
     return Run(folder.path, replace(recipe, allowed=allowed))
 

@@ -1,11 +1,12 @@
 """The built-in worlds and methods, and code that a user names. Listing them imports nothing."""
 
-import runpy
 import sys
 from collections.abc import Callable
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
+from types import ModuleType
 from typing import Any, Literal, NamedTuple
 
 from heedful.limits import UsageError, unknown
@@ -78,10 +79,18 @@ def load(kind: Kind, name: str) -> Factory:
 def _run_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise UsageError(f"There is no file {path}.")
-    folder = str(path.resolve().parent)
-    if folder not in sys.path:
-        sys.path.append(folder)  # so that it can import its neighbours, as a script can
-    return runpy.run_path(str(path), run_name=f"heedful_user_{path.stem}")
+    return _run_source(path.resolve(), path.read_bytes())
+
+
+@cache  # once, unless the file changes
+def _run_source(path: Path, source: bytes) -> dict[str, Any]:
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
+    module = ModuleType(f"heedful_user_{path.stem}")
+    module.__file__ = str(path)
+    sys.modules[module.__name__] = module  # where dataclasses and type hints look for its names
+    exec(compile(source, path, "exec"), vars(module))
+    return vars(module)
 
 
 def _import(module: str) -> dict[str, Any]:

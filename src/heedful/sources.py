@@ -82,13 +82,9 @@ class Tuned:
     def settings(self, method: str, preset: str | None, given: Flat) -> Flat:
         if preset is not None and preset.lower() not in self.presets:
             raise unknown("preset for this world called", preset, self.presets)
-        facts = {
-            "method": method,
-            "preset": preset and preset.lower(),
-            "level": given.get("world.level"),
-        }
+        facts = given | {"method": method, "preset": preset and preset.lower()}
         flat: Flat = {}
         for rule in self._rules:
-            if all(facts[fact] in values for fact, values in rule.get("when", {}).items()):
+            if all(facts.get(fact) in values for fact, values in rule.get("when", {}).items()):
                 flat |= flatten({key: value for key, value in rule.items() if key != "when"})
         return flat

@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_EXCEPTION, wait
 from pathlib import Path
 from typing import Any
 
+import jax
 import loky
 import psutil
 from loky.backend import get_context
@@ -23,6 +24,10 @@ POLL_SECONDS = 0.5
 def train_all(
     jobs: Sequence[tuple[Recipe, Path]], bytes_each: int, on_wait: Callable[[], None]
 ) -> None:
+    if jax.default_backend() != "cpu":  # processes would fight over an accelerator's memory
+        for recipe, out in jobs:
+            training.train(recipe, out, lambda row: on_wait())
+        return
     fit_in_memory = psutil.virtual_memory().available // (bytes_each + 2**30)
     count = max(1, min(len(jobs), loky.cpu_count(), fit_in_memory))
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []

@@ -1,5 +1,6 @@
 """Every measure of one trained team's messages, for any method and world."""
 
+from itertools import islice
 from typing import Any
 
 import jax
@@ -14,6 +15,7 @@ from heedful.measures.stage import Stage
 from heedful.measures.tapes import SAMPLED_ALTERNATIVES, Tapes
 
 HORIZON = 8
+UNTRAINED_STEPS = 64
 FORKS = 16  # in each episode, on average
 #: Counterfactual steps of one agent that are spent on each episode.
 PROBE_BUDGET = 8000
@@ -23,7 +25,7 @@ def audit(episodes: Episodes, brain: Brain, count: int, seed: int) -> dict[str, 
     stage, rng = Stage(episodes, seed), np.random.default_rng(seed)
     team, prober = stage.team, Prober(stage)
     brain, untrained = jax.device_put((brain, team.build(seed)))
-    tapes = Tapes.record(stage, brain)
+    tapes = Tapes.record(stage, brain, team.spec.max_steps)
     influence, delayed = (
         Influence(stage, prober, brain, tapes),
         Delayed(stage, brain, tapes, HORIZON),
@@ -49,10 +51,10 @@ def audit(episodes: Episodes, brain: Brain, count: int, seed: int) -> dict[str, 
         scores.append(score[start.running])
     intact = np.concatenate(scores)
 
-    baseline_tapes = Tapes.record(stage, untrained)
+    baseline_tapes = Tapes.record(stage, untrained, UNTRAINED_STEPS)
     baseline = Influence(stage, prober, untrained, baseline_tapes)
-    for scene, _ in stage.play(untrained, next(stage.scenes(count))):
-        if _is_due(scene.time, probes / 4 / baseline_tapes.episode_steps, phase=0):
+    for scene, _ in islice(stage.play(untrained, next(stage.scenes(count))), UNTRAINED_STEPS):
+        if _is_due(scene.time, min(probes, 8) / baseline_tapes.episode_steps, phase=0):
             baseline.add(scene, rng)
 
     return {

@@ -26,8 +26,10 @@ class Tapes(NamedTuple):
     episode_steps: float
 
     @classmethod
-    def record(cls, stage: Stage, brain: Brain) -> "Tapes":
-        steps = max(MOST_VALUES // max(stage.untouched.messages.payload.size, 1), 8)
+    def record(cls, stage: Stage, brain: Brain, most_steps: int) -> "Tapes":
+        steps = min(
+            max(MOST_VALUES // max(stage.untouched.messages.payload.size, 1), 8), most_steps
+        )
         scene = next(stage.scenes(stage.episodes.batch_size, FIRST_DONOR))
         living, running, payloads, sents = zip(
             *(

@@ -1,10 +1,12 @@
 """Supervised AMP (Peng, Zhang and Luo, 2018): attention learns from a target, not from reward."""
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
+from pydantic import Field
 
 from heedful.layers import softplus
 from heedful.limits import Weight
@@ -16,9 +18,10 @@ from heedful.methods.amp import AMP
 class SAMP(AMP):
     target: str = "joint_reward"
     target_weight: Weight = 1.0
+    floor: Annotated[float, Field(ge=0, lt=0.5)] = 0.0  # the weight left to a sender off target
 
     def weigh(self, scores: Array) -> Array:
-        return jax.lax.stop_gradient(super().weigh(scores))
+        return self.floor + (1 - self.floor) * jax.lax.stop_gradient(super().weigh(scores))
 
     def loss(self, heard: Heard, target: Array) -> Array:
         """Equation 8: the cross-entropy between a weight and its target."""
