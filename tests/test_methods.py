@@ -55,6 +55,11 @@ def test_additive_attention(name, context):
     close(ours, sum(terms))
 
 
+def test_samps_floor_is_the_least_weight():
+    weights = registry.load("method", "samp")(floor=0.2).weigh(jnp.array([-50.0, 0, 50]))
+    close(weights, [0.2, 0.6, 1])
+
+
 def test_tarmac_attends_to_itself_too():
     ours, w = hear("tarmac", key_width=2, width=4)
     close(ours, softmax(M[[0, 1, 3], :2] @ (w["query"] @ M[0]) / 2**0.5) @ M[[0, 1, 3], 2:])

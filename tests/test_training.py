@@ -173,7 +173,7 @@ def test_the_joint_reward_target_marks_pairs_that_were_both_rewarded():
         ("il", {}, 1.6, 2.4),
         ("samp", {"method.target": "knows", "model.shared": False}, 3.7, 4),
         ("amp", {"train.objective": "a2c", "model.reader": "lstm"}, 3.7, 4),
-        ("vain", {}, 3.7, 4),
+        ("vain", {"train.optimiser": "muon", "model.shared": False}, 3.7, 4),
         (
             "dial",
             {"method.bits": 2, "method.noise": 0.5},

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from heedful.limits import Episodes, Fraction, Positive, Weight, Width
 
+Share = Annotated[float, Field(gt=0, le=1)]
 Steps = Annotated[int, Field(ge=0, le=4_000_000_000)]
 
 
@@ -51,11 +52,12 @@ class TrainSettings(Section):
     clip: Positive = 0.2
     entropy_weight: Weight = 0.03
     final_entropy_weight: Fraction = 1.0
+    entropy_until: Share = 1.0
     value_weight: Weight = 0.5
     gradient_clip: Positive = 1.0
     team_reward: Fraction = 0.0
     goal_bonus: Weight = 0.0
-    bonus_until: Annotated[float, Field(gt=0, le=1)] = 0.5
+    bonus_until: Share = 0.5
     normalise: bool = True
     log_every: Annotated[Steps, Field(ge=1)] | None = None
     eval_every: Annotated[Steps, Field(ge=1)] | None = None

@@ -57,7 +57,7 @@ class Learner:
 
     @cached_property
     def sequence_length(self) -> int:
-        """A team that carries nothing between steps can have its rows shuffled freely."""
+        """A team that carries nothing between steps can learn from its rows in any order."""
         carries = jax.tree.leaves(jax.eval_shape(self.game.team.start))
         return self.settings.rollout if carries else 1
 
@@ -82,9 +82,8 @@ class Learner:
     ) -> tuple[TrainState, Summary]:
         """Update until `steps` have been taken in all, or a number is not finite."""
         learner = replace(self, settings=self.settings.model_copy(update=dials))
-        update = jax.jit(
-            lambda state: learner.update(state, steps)
-        )  # traced once, though used twice
+        # Jitted so that it is traced once, though used twice.
+        update = jax.jit(lambda state: learner.update(state, pause=steps))
 
         def again(carry: tuple[TrainState, Summary]) -> tuple[TrainState, Summary]:
             state, summary = update(carry[0])
@@ -102,13 +101,13 @@ class Learner:
             state.brain, state.play, play_key, self.settings.rollout
         )
         steps = state.steps + finished.steps.astype(jnp.uint32)
-        bonus, manipulation = self._manipulation(state, rows, is_logged=steps >= pause)
-        batch, scale = self.prepare(state, rows, last_value, bonus)
+        bonus, measured = self._manipulation(state, rows, is_logged=steps >= pause)
+        batch, scale = self._prepare(state, rows, last_value, bonus)
         brain, optimiser, terms = self._fit(state, batch, shuffle_key)
         is_sound = jnp.isfinite(terms["gradient_norm"])
         fault = jax.lax.cond(is_sound, lambda: jnp.zeros(3, int), lambda: _find_fault(rows))
         state = TrainState(brain, optimiser, scale, play, state.seed, state.updates + 1, steps)
-        return state, Summary(jnp.int32(1), finished, terms, fault, manipulation)
+        return state, Summary(jnp.int32(1), finished, terms, fault, measured)
 
     def _manipulation(self, state: TrainState, rows: Row, is_logged: Array) -> tuple[Any, Any]:
         """The intrinsic reward, and a sum and a count for the log. Measured only when needed."""
@@ -124,8 +123,8 @@ class Learner:
             return measure()
         return jax.lax.cond(is_logged, measure, lambda: (jnp.zeros_like(rows.reward), jnp.zeros(2)))
 
-    def prepare(
-        self, state: TrainState, rows: Row, last_value: Array, bonus: Any = 0.0
+    def _prepare(
+        self, state: TrainState, rows: Row, last_value: Array, bonus: Any
     ) -> tuple[Batch, Scale]:
         settings, scale = self.settings, state.scale
         if rows.goal is not None:
@@ -154,12 +153,10 @@ class Learner:
     def _fit(
         self, state: TrainState, batch: Batch, key: PRNGKeyArray
     ) -> tuple[Brain, optax.OptState, dict[str, Array]]:
-        settings = self.settings
-        progress = self._progress(state)
-        learning_rate = settings.learning_rate * (1 + (settings.final_learning_rate - 1) * progress)
-        entropy_weight = settings.entropy_weight * (
-            1 + (settings.final_entropy_weight - 1) * progress
-        )
+        settings, progress = self.settings, self._progress(state)
+        learning_rate = _falling(settings.learning_rate, settings.final_learning_rate, progress)
+        explored = jnp.minimum(progress / settings.entropy_until, 1)
+        entropy_weight = _falling(settings.entropy_weight, settings.final_entropy_weight, explored)
         shape = (self.sequence_length, self.sequences)
         series = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), batch[1:])
         size = self.sequences // settings.minibatches
@@ -181,6 +178,10 @@ class Learner:
         order = jnp.argsort(jax.random.bits(key, (settings.epochs, settings.minibatches))).ravel()
         (brain, optimiser), terms = jax.lax.scan(descend, (state.brain, state.optimiser), order)
         return brain, optimiser, jax.tree.map(jnp.mean, terms)
+
+
+def _falling(start: float, final_share: float, progress: Array) -> Array:
+    return start * (1 + (final_share - 1) * progress)
 
 
 def _find_fault(rows: Row) -> Int[Array, "3"]:
