@@ -7,6 +7,7 @@ import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -215,6 +216,8 @@ def load(
 
 def parallel_env(world: str | Factory, **settings: Any) -> Any:
     """A world as a PettingZoo parallel environment. Needs the `pettingzoo` extra."""
+    if find_spec("pettingzoo") is None:
+        raise UsageError("parallel_env needs PettingZoo: pip install pettingzoo")
     from heedful.adapters.to_pettingzoo import ParallelWorld
 
     recipe = Recipe.named(world, "random", seed=0).resolved(
