@@ -25,7 +25,8 @@ def cell(results: list[dict]) -> str:
         np.mean([r["metrics"][name] for r in results]) for name in ("success", "exits")
     )
     scores = [result["score"] for result in results]
-    return f"{np.mean(scores):.1f} ({', '.join(f'{s:.1f}' for s in scores)}) | {success:.1%} | {exits:.1f}"
+    each = ", ".join(f"{score:.1f}" for score in scores)
+    return f"{np.mean(scores):.1f} ({each}) | {success:.1%} | {exits:.1f}"
 
 
 def runs(comparison: heedful.Comparison) -> list[list[heedful.Run]]:

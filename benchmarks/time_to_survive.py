@@ -23,6 +23,5 @@ if __name__ == "__main__":
         ("the mean", curves.mean(0)),
         *zip(rows["signal"]["runs"], curves, strict=True),
     ]:
-        print(
-            f"  {name}: {f'{share[curve >= final][0]:.0%} of the steps' if (curve >= final).any() else 'never'}"
-        )
+        reached = share[curve >= final]
+        print(f"  {name}:", f"{reached[0]:.0%} of the steps" if len(reached) else "never")
