@@ -11,12 +11,11 @@ import heedful
 from heedful.compiler import keep_compilations
 
 LIMITS = {"channel.bits": [1, 2, 4], "channel.drop": [0.1, 0.3, 0.6]}
-# Two values to a message, so that bits are scarce: 1 bit a value is 2 bits a step.
 JOB = {
     "world": "traffic-junction",
     "methods": ["samp"],
-    "steps": 500_000,
-    "settings": {"method.width": 2},
+    "steps": 400_000,
+    "settings": {"train.entropy_weight": 0.3},
 }
 
 

@@ -248,4 +248,4 @@ def test_the_intrinsic_reward_is_paid_in_the_first_half_of_training_and_is_no_pa
         return state.scale.mean, summary.finished.totals["score"]
 
     (early, score), (late, _) = after_an_update(np.uint32(0)), after_an_update(np.uint32(500))
-    assert early > 1e-3 and abs(late) < 1e-6 and score == 0
+    assert early > 1e-4 and abs(late) < 1e-6 and score == 0

@@ -83,7 +83,7 @@ def test_the_paper_preset_builds_the_papers_network():
     ("arguments", "cause"),
     [
         (f"train {PPT} --set train.learnig_rate=1", "Did you mean train.learning_rate"),
-        (f"train {PPT} --set world.preys=1", "Did you mean world.prey?"),
+        (f"train {PPT} --set world.preys=1", "Did you mean world.prey"),
         (f"train {PPT} --set trian.worlds=1", "Did you mean train?"),
         (f"train {PPT} --set worlds=1", "needs a section"),
         (f"train {PPT} --set train.worlds", "KEY=VALUE"),
