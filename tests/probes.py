@@ -12,7 +12,8 @@ from heedful.core import stream
 from heedful.learning.learner import Learner
 from heedful.rollout import Game
 from heedful.settings import ChannelSettings, ModelSettings, TrainSettings
-from heedful.team import Team, View
+from heedful.team import Team
+from heedful.turns import View
 
 METHODS = list(registry.BUILT_IN["method"])
 TALKERS = [name for name in METHODS if name not in ("random", "il")]

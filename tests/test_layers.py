@@ -48,6 +48,6 @@ def test_masks_leave_entropy_divergence_and_gradients_finite(legal, entropy):
 
 def test_samples_follow_the_odds_and_are_legal():
     logits = jnp.tile(jnp.log(jnp.array([9.0, 1, 9, 3, 9])), (20_000, 1))
-    drawn = Categorical.of(logits, logits < 2).sample(stream(0, 0))
+    drawn = Categorical.of(logits, logits < 2).sample(jax.random.uniform(stream(0, 0), (20_000, 1)))
     assert set(np.unique(drawn)) == {1, 3}
     assert (drawn == 3).mean() == pytest.approx(0.75, abs=0.01)

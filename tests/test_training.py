@@ -24,7 +24,7 @@ from heedful.compiler import compiled
 from heedful.core import stream
 from heedful.learning import objectives, returns
 from heedful.methods.samp import SAMP
-from heedful.rollout import Game
+from heedful.rollout import Game, rollout_keys
 from heedful.runs import checkpoints
 from heedful.settings import TrainSettings
 
@@ -34,7 +34,7 @@ def collected(world, team, length, worlds=1, change=lambda play: play):
 
     def collect(brain):
         play = change(jax.vmap(game.begin)(jax.random.split(stream(0, 0), worlds)))
-        return game.collect(brain, play, stream(0, 1), length)
+        return game.collect(brain, play, rollout_keys(stream(0, 1), length, worlds))
 
     return jax.device_get(compiled(collect)(lively(team))[1]._replace(key=None))
 
@@ -118,7 +118,7 @@ def test_a_replay_equals_its_rollout(name):
 
     def ratios(brain):
         def rollout(play, key):
-            after, rows, *_ = learner.game.collect(brain, play, key, 6)
+            after, rows, *_ = learner.game.collect(brain, play, rollout_keys(key, 6, 4))
             return after, objectives.replay(team, brain, play.carry, rows).log_prob - rows.log_prob
 
         play = learner.start(brain, np.uint32(0)).play

@@ -203,14 +203,16 @@ def test_always_advancing_matches_the_original(level, published):
 def test_a_new_car_inherits_no_return_from_its_slot():
     from probes import team_of
 
-    from heedful.rollout import Game
+    from heedful.rollout import Game, rollout_keys
 
     world = TrafficJunction(cars=1, arrival_chance=1.0)
     game = Game(world, team_of(world, "il"))
     brain = game.team.build(0)
     brain.heads.bias[0] = 50
     collect = compiled(
-        lambda: game.collect(brain, jax.vmap(game.begin)(stream(0, 0)[None]), stream(0, 1), 10)[1]
+        lambda: game.collect(
+            brain, jax.vmap(game.begin)(stream(0, 0)[None]), rollout_keys(stream(0, 1), 10, 1)
+        )[1]
     )
     rows = jax.tree.map(lambda x: x[:, 0, 0], collect()._replace(key=None))
     assert rows.acts.tolist() == [False] + [True] * 9

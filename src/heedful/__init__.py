@@ -4,20 +4,25 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from heedful.api import Comparison, Run, compare, load, parallel_env, train
+    from heedful.api import check, compare, load, parallel_env, train
     from heedful.core import Spec, TimeStep, World
     from heedful.limits import TrainingError, UsageError
     from heedful.methods import Method
+    from heedful.scene import Scene, Shapes
+    from heedful.trained import Comparison, Run
 
 __all__ = [
     "Comparison",
     "Method",
     "Run",
+    "Scene",
+    "Shapes",
     "Spec",
     "TimeStep",
     "TrainingError",
     "UsageError",
     "World",
+    "check",
     "compare",
     "load",
     "parallel_env",
@@ -29,5 +34,7 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that `heedful --help` does not wait for JAX."""
     if name not in __all__:
         raise AttributeError(f"module 'heedful' has no attribute {name!r}")
-    homes = (import_module(f"heedful.{home}") for home in ("limits", "core", "methods", "api"))
+    homes = (
+        import_module(f"heedful.{home}") for home in ("limits", "scene", "core", "methods", "api")
+    )
     return next(getattr(home, name) for home in homes if hasattr(home, name))

@@ -11,6 +11,7 @@ from jaxtyping import Array, ArrayLike, Float, Int
 from heedful.core import Spec
 from heedful.layers import GRU, LSTM, RELU_GAIN, Linear, Stack, Vector, relu
 from heedful.methods import Weights
+from heedful.scaling import Scaling, row_of
 from heedful.settings import ModelSettings
 
 Memory = tuple[Vector, ...]
@@ -19,6 +20,7 @@ Memory = tuple[Vector, ...]
 class Percept(NamedTuple):
     thought: Vector
     attributes: Vector  # empty unless the reader has a branch for them
+    appraisal: Vector | None  # a separate critic's first layer
 
 
 class Heads(NamedTuple):
@@ -59,10 +61,43 @@ class LSTMReader(eqx.Module):
         return self.cell(thought, self.cell(self.resize(side) if self.resize else side, blank))[0]
 
 
-class Brain(eqx.Module):
+class Encoder(eqx.Module):
+    """ReLU layers on an observation and, perhaps, the agent's name."""
+
     first: Linear
     names: Float[ArrayLike, "agents width"] | None
     encoder: Stack
+
+    def __init__(self, inputs: int, agents: int, model: ModelSettings, rng: np.random.Generator):
+        self.first = Linear(inputs, model.width, rng, RELU_GAIN)
+        # A row for each name is the same as a one-hot input, without a copy of the observation.
+        named = model.names and model.shared
+        self.names = Linear(model.width, agents, rng).weight if named else None
+        self.encoder = Stack(model.width, model.width, model.layers - 1, rng)
+
+    def encode(self, observation: Vector, name: Int[Array, ""]) -> Vector:
+        first = self.first(observation)
+        if self.names is not None:
+            first += row_of(self.names, name)
+        return self.encoder(relu(first))
+
+
+class Critic(Encoder):
+    """A value with layers of its own. It reads, and does not shape, what is heard and recalled."""
+
+    reader: DenseReader
+    head: Linear
+
+    def __init__(self, spec: Spec, model: ModelSettings, side: int, rng: np.random.Generator):
+        super().__init__(spec.observation_size, spec.agents, model, rng)
+        self.reader = DenseReader(model.width, side, 0, rng)
+        self.head = Linear(model.width, 1, rng, gain=0.01)
+
+    def value(self, appraisal: Vector, side: Vector) -> Vector:
+        return self.head(self.reader(appraisal, jax.lax.stop_gradient(side)))
+
+
+class Brain(Encoder):
     recall: Linear | None
     method: Weights
     reader: DenseReader | LSTMReader
@@ -71,6 +106,8 @@ class Brain(eqx.Module):
     heads: Linear
     goal_layer: Stack | None
     goal_head: Linear | None
+    critic: Critic | None
+    scaling: Scaling | None
     view_size: int = eqx.field(static=True)
     actions: int = eqx.field(static=True)
 
@@ -85,12 +122,8 @@ class Brain(eqx.Module):
     ):
         width, has_branch = model.width, model.reader == "branch"
         self.view_size = spec.observation_size - spec.attributes * has_branch
-        self.actions = spec.actions
-        self.first = Linear(self.view_size, width, rng, RELU_GAIN)
-        # A row for each name is the same as a one-hot input, without a copy of the observation.
-        named = model.names and model.shared
-        self.names = Linear(width, spec.agents, rng).weight if named else None
-        self.encoder = Stack(width, width, model.layers - 1, rng)
+        self.actions = spec.picks * spec.actions + 2 * spec.controls
+        super().__init__(self.view_size, spec.agents, model, rng)
         self.method = method
         side = heard_size + spec.observation_size - self.view_size
         if model.reader == "lstm":
@@ -101,15 +134,20 @@ class Brain(eqx.Module):
         self.memory = cell(width, rng) if cell else None
         self.recall = Linear(width, width, rng) if cell else None
         self.final = Stack(width, width, model.final_layers, rng)
-        self.heads = Linear(width, spec.actions + choices + 1, rng, gain=0.01)
+        self.heads = Linear(width, self.actions + choices + 1, rng, gain=0.01)
         self.goal_layer = Stack(width, width, 1, rng) if spec.goals else None
         self.goal_head = Linear(width, len(spec.goals), rng, gain=0.01) if spec.goals else None
+        known = heard_size + width * bool(cell)
+        self.critic = Critic(spec, model, known, rng) if model.critic == "separate" else None
+        rows = 1 if self.names is None else spec.agents
+        self.scaling = Scaling.blank(rows, spec.observation_size) if model.scaling else None
 
     def perceive(self, observation: Vector, name: Int[Array, ""]) -> Percept:
-        first = self.first(observation[: self.view_size])
-        if self.names is not None:
-            first += jnp.asarray(self.names)[name]
-        return Percept(self.encoder(relu(first)), observation[self.view_size :])
+        if self.scaling is not None:
+            observation = self.scaling(observation, name)
+        view, attributes = observation[: self.view_size], observation[self.view_size :]
+        appraisal = self.critic.encode(observation, name) if self.critic else None
+        return Percept(self.encode(view, name), attributes, appraisal)
 
     def recollect(self, thought: Vector, memory: Memory) -> Vector:
         """Mix in the past before speaking, so that an agent can say what it remembers."""
@@ -124,10 +162,12 @@ class Brain(eqx.Module):
         memory = self.memory(thought, memory)
         return thought + memory[0], memory
 
-    def decide(self, thought: Vector) -> Heads:
-        thought = self.final(thought)
+    def decide(self, percept: Percept, heard: Vector, memory: Memory) -> Heads:
+        thought = self.final(percept.thought)
         outputs = self.heads(thought)
         action, choice, value = jnp.split(outputs, [self.actions, len(outputs) - 1])
+        if self.critic and percept.appraisal is not None:
+            value = self.critic.value(percept.appraisal, jnp.concatenate([heard, *memory[:1]]))
         if self.goal_layer is None or self.goal_head is None:
             return Heads(action, choice, value, jnp.zeros(0))
         # The goal head is an instrument: it reads the agent without changing what it learns.

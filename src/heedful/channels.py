@@ -73,10 +73,13 @@ class Quantise(Channel):
     bits: int
 
     def change(self, packets: Packets, now: Conditions) -> Packets:
-        value, gaps = packets.message.payload.clip(-1, 1), 2**self.bits - 1
-        level = jnp.round((value + 1) / 2 * gaps) / gaps * 2 - 1
-        payload = jax.lax.stop_gradient(level) + (value - jax.lax.stop_gradient(value))
+        payload = self.rounded(packets.message.payload)
         return packets._replace(message=packets.message._replace(payload=payload))
+
+    def rounded(self, payload: Array) -> Array:
+        value, gaps = payload.clip(-1, 1), 2**self.bits - 1
+        level = jnp.round((value + 1) / 2 * gaps) / gaps * 2 - 1
+        return jax.lax.stop_gradient(level) + (value - jax.lax.stop_gradient(value))
 
 
 class Noise(Channel):

@@ -3,6 +3,7 @@
 import errno
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
@@ -39,8 +40,12 @@ class Job:
     config: Path | None = None
     "A TOML file of settings."
     assignments: Assignments = None
+    start_from: Path | None = None
+    "A run whose weights to begin with."
     out: Path | None = None
     "The folder to write to. The same command with the same folder continues."
+    tensorboard: bool = False
+    "Also write the log as TensorBoard events."
 
     def arguments(self) -> dict[str, Any]:
         from heedful.sources import parse_value
@@ -50,7 +55,9 @@ class Job:
             "preset": self.preset,
             "config": self.config,
             "settings": _settings(self.assignments),
+            "start_from": self.start_from,
             "out": self.out,
+            "tensorboard": self.tensorboard,
         }
 
 
@@ -180,6 +187,41 @@ def audit(
     _print(found, show_audit, as_json)
 
 
+@app.command
+def export(
+    run: Path,
+    /,
+    *,
+    out: Path,
+    greedy: bool | None = None,
+    code: Code | None = None,
+    as_json: Json = False,
+) -> None:
+    """Write one agent's speak and act halves as ONNX models.
+
+    Args:
+        run: A run's folder.
+        out: A new folder.
+        greedy: Always take the likeliest action. The default is the run's train.greedy.
+    """
+    with _working():
+        manifest = (code or Code()).load(run).export(out, greedy)
+    files = ", ".join(manifest["models"].values())
+    _print(manifest, lambda _: print(f"{files} and team.json are in {out}"), as_json)
+
+
+@app.command
+def check(world: World, /, *, assignments: Assignments = None, as_json: Json = False) -> None:
+    """Play a world at random, and say what it is and what is wrong with it."""
+    from heedful.terminal import show_check
+
+    with _working():
+        found = heedful.check(world, _settings(assignments))
+    _print(found, show_check, as_json)
+    if found["problems"]:
+        _fail("\n".join(found["problems"]), 2)
+
+
 @app.command(name="list")
 def list_built_ins(*, as_json: Json = False) -> None:
     """List the built-in worlds and methods."""
@@ -220,8 +262,16 @@ def _working() -> Iterator[None]:
     from heedful.compiler import keep_compilations
 
     keep_compilations()
-    with redirect_stdout(sys.stderr):  # what a user's world prints must not spoil the JSON
-        yield
+    # What a user's world prints must not spoil the JSON, even from C or through `sys.__stdout__`.
+    output = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        print(end="", file=sys.__stdout__, flush=True)
+        os.dup2(output, 1)
+        os.close(output)
 
 
 def _settings(assignments: list[str] | None) -> dict[str, Any]:

@@ -3,12 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
+
+from heedful.interface import MASK, Interface, Role
+from heedful.scene import Scene, ring
+from heedful.spaces import Space
 
 Tree = TypeVar("Tree")
 AnyArray: TypeAlias = Any  # JAX's inside compiled code, NumPy's outside it
@@ -20,11 +26,46 @@ class Spec:
 
     agents: int
     observation_size: int
+    #: The options in a discrete action. 0 if actions are only continuous.
     actions: int
     max_steps: int
     #: How many values at the end of an observation describe the agent rather than its view.
     attributes: int = 0
     goals: tuple[str, ...] = ()
+    #: Discrete actions taken at once, and real ones between -1 and 1. Unless there is one pick
+    #: and no control, an agent's action is a vector of its picks and then its controls.
+    picks: int = 1
+    controls: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "goals", tuple(self.goals))
+        if not self.actions:
+            object.__setattr__(self, "picks", 0)
+
+    @classmethod
+    def of(cls, interface: Interface, max_steps: int) -> "Spec":
+        sizes = len(interface.agents), interface.observation_size, interface.options
+        return cls(*sizes, max_steps, picks=interface.picks, controls=interface.controls)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether an action is one whole number."""
+        return self.picks == 1 and not self.controls
+
+    @property
+    def draws(self) -> int:
+        """The uniform numbers from which an action is sampled."""
+        return self.picks + 2 * self.controls
+
+    @property
+    def role(self) -> Role:
+        shape, last = (self.picks,) * (not self.is_plain), self.actions - 1
+        picks = Space("discrete", shape, "int64", (0,) * self.picks, (last,) * self.picks)
+        ends = (-1,) * self.controls, (1,) * self.controls
+        controls = Space("real", (self.controls,), "float32", *ends)
+        both = Space("tuple", parts=((0, picks), (1, controls)))
+        action = both if self.picks and self.controls else picks if self.picks else controls
+        return Role(Space("real", (self.observation_size,)), action)
 
 
 class TimeStep(eqx.Module):
@@ -40,7 +81,9 @@ class TimeStep(eqx.Module):
     alive: Any = True
     #: [agents] Which slots have a new agent. It inherits no memory, and the slot's reward is its.
     joined: Any = False
-    #: [agents, actions] Which actions are legal.
+    #: Which agents alone were cut short. Each is shown this once more, only for its value.
+    leaving: Bool[Array, " agents"] | None = None
+    #: Which options of each pick are legal, and then which controls are in use.
     action_mask: Bool[Array, "agents actions"] | None = None
     #: Who can hear whom.
     links: Bool[Array, "agents agents"] | None = None
@@ -58,6 +101,11 @@ class TimeStep(eqx.Module):
     @property
     def done(self) -> Bool[Array, "..."]:
         return self.terminated | self.truncated
+
+    @property
+    def acts(self) -> Bool[Array, " agents"]:
+        acts = self.alive & ~self.done
+        return acts if self.leaving is None else acts & ~self.leaving
 
     def tally(self, before: "TimeStep") -> dict[str, Array]:
         """What this step adds to an episode's score and metrics."""
@@ -83,27 +131,72 @@ class TimeStep(eqx.Module):
         )
 
 
-class World(ABC):
-    """One instance of a world, as pure functions. It never resets itself."""
+class Environment(ABC):
+    """What a team plays in: a `World`, or an environment that is stepped outside JAX."""
 
-    #: Changes whenever the world's results would.
+    #: Changes whenever the results would.
     version = 1
+    kind = "native"
 
     @property
     @abstractmethod
     def spec(self) -> Spec: ...
 
+    @property
     @abstractmethod
-    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]: ...
+    def preview(self) -> TimeStep:
+        """The fields and shapes of a time step."""
 
-    @abstractmethod
-    def step(
-        self, state: Any, actions: Int[Array, " agents"], key: PRNGKeyArray
-    ) -> tuple[Any, TimeStep]: ...
+    @cached_property
+    def interface(self) -> Interface:
+        first, agents = self.preview, self.spec.agents
+        cues = {
+            "alive": first.alive,
+            "joined": first.joined,
+            MASK: first.action_mask,
+            "links": first.links,
+            "distances": first.distances,
+            "signal": first.signals,
+        }
+        varying = tuple(name for name, cue in cues.items() if getattr(cue, "shape", ()))
+        names = tuple(f"agent_{index}" for index in range(agents))
+        return Interface(names, (self.spec.role,), (0,) * agents, varying)
+
+    def in_units(self, actions: Array) -> Array:
+        """A team's actions as the world takes them: shifted, scaled and clipped."""
+        units = self.interface.units
+        if self.spec.controls:
+            return units.convert(actions, jnp)
+        return actions + units.offset.astype(np.int32).reshape(actions.shape)
+
+    def scene(self, state: Any) -> Scene:
+        """What a state looks like. It is traced, as `step` is."""
+        return ring(self.spec.agents)
+
+    def close(self) -> None:  # noqa: B027
+        """End any processes that it has started."""
 
     def summarise(self, means: dict[str, float], score: float) -> dict[str, float]:
         """Add the metrics that are made from means over episodes, such as a ratio."""
         return means
+
+
+class World(Environment):
+    """One instance of a world, as pure functions. It never resets itself."""
+
+    @abstractmethod
+    def reset(self, key: PRNGKeyArray) -> tuple[Any, TimeStep]: ...
+
+    @abstractmethod
+    def step(self, state: Any, actions: Array, key: PRNGKeyArray) -> tuple[Any, TimeStep]: ...
+
+    @cached_property
+    def preview(self) -> TimeStep:
+        return jax.eval_shape(lambda: self.reset(stream(0, 0))[1])
+
+    def unwrapped(self, state: Any) -> Any:
+        """The state as a user's target function gets it."""
+        return state
 
 
 def select(condition: Bool[Array, "..."], chosen: Tree, other: Tree) -> Tree:
@@ -118,3 +211,8 @@ def select(condition: Bool[Array, "..."], chosen: Tree, other: Tree) -> Tree:
 def stream(seed: ArrayLike, index: ArrayLike) -> PRNGKeyArray:
     """One of a seed's independent keys. Philox, because Threefry is a slow loop on a CPU."""
     return jax.random.fold_in(jax.random.key(seed, impl="philox4x32"), index)
+
+
+def seeds_of(keys: PRNGKeyArray) -> Array:
+    """A seed for each key, for an environment that has its own generator."""
+    return jax.vmap(jax.random.bits)(keys.ravel()).reshape(keys.shape) >> 1

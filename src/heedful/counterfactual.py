@@ -1,6 +1,8 @@
 """What receivers would have done had one sender said something else, all else being equal."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,9 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 from heedful.brain import Brain
 from heedful.channels import Replace
 from heedful.core import AnyArray
-from heedful.distributions import Categorical
 from heedful.methods import Message
-from heedful.team import Carry, Mode, Outcome, Team, View
+from heedful.team import Team
+from heedful.turns import Carry, Mode, Outcome, View
 
 PerEdge = Float[AnyArray, "... receivers senders"]
 TINY = 1e-30
@@ -55,6 +57,29 @@ def count_words(vocabulary: AnyArray, said: Message) -> Float[Array, "words send
     return (is_word & said.sent[..., None]).reshape(-1, *is_word.shape[-2:]).sum(0, dtype=float).T
 
 
+def on_each_edge(
+    team: Team, step: Callable[..., Any], messages: Message, watch: Callable[[Outcome], Any]
+) -> Any:
+    """What `watch` makes of a `step` with each other message, as [sender, message, receiver]."""
+
+    @partial(jax.vmap, in_axes=(None, 0))
+    def suppose(where: Array, messages: Message) -> Any:
+        return watch(step(intervention=Replace(where, messages))[1])
+
+    def for_sender(sender: Array) -> Any:
+        if team.method.exchanges == 1:  # nobody can pass it on, so all receivers are tried at once
+            return suppose(sender, messages)
+
+        def for_receiver(index: Array) -> Any:
+            edge = jnp.outer(jnp.arange(len(sender)) == index, sender)
+            return jax.tree.map(lambda x: x[:, index], suppose(edge, messages))
+
+        each = jax.lax.map(for_receiver, jnp.arange(len(sender)))
+        return jax.tree.map(lambda x: x.swapaxes(0, 1), each)
+
+    return jax.lax.map(for_sender, jnp.eye(team.spec.agents, dtype=bool))
+
+
 def effects(
     team: Team,
     brain: Brain,
@@ -74,29 +99,11 @@ def effects(
 
     def beliefs(outcome: Outcome) -> tuple[Array, Array]:
         goals = outcome.goal_logits
-        return outcome.policy.probs, jax.nn.softmax(goals) if goals.size else jnp.ones(
-            (len(goals), 1)
-        )
+        chances = jax.nn.softmax(goals) if goals.size else jnp.ones((len(goals), 1))
+        return outcome.policy.beside(real.policy, jax.random.fold_in(key, 0)), chances
 
-    def supposing(where: Array, messages: Message) -> tuple[Array, Array]:
-        change = Replace(where, messages)
-        step = team.step(brain, carry, view, key, mode, percept=percept, intervention=change)
-        return beliefs(step[1])
-
-    def for_sender(sender: Array) -> tuple[Array, Array]:
-        """[alternative, receiver, option]"""
-        suppose = jax.vmap(supposing, (None, 0))
-        if team.method.exchanges == 1:  # nobody can pass it on, so all receivers are tried at once
-            return suppose(sender, alternatives.messages)
-
-        def for_receiver(index: Array) -> tuple[Array, Array]:
-            edge = jnp.outer(jnp.arange(len(sender)) == index, sender)
-            return jax.tree.map(lambda x: x[:, index], suppose(edge, alternatives.messages))
-
-        each = jax.lax.map(for_receiver, jnp.arange(len(sender)))
-        return jax.tree.map(lambda x: x.swapaxes(0, 1), each)
-
-    actions, goals = jax.lax.map(for_sender, jnp.eye(team.spec.agents, dtype=bool))
+    step = partial(team.step, brain, carry, view, key, mode, percept=percept)
+    actions, goals = on_each_edge(team, step, alternatives.messages, beliefs)
     real_actions, real_goals = beliefs(real)
 
     def mix(weights: Array, probs: Array, real_probs: Array) -> Array:
@@ -109,7 +116,7 @@ def effects(
 
     def divergence(mixture: Array) -> Array:
         own, other = (jnp.log(jnp.maximum(p, TINY)) for p in (real_actions[:, None], mixture))
-        return jnp.maximum(Categorical(own).kl(Categorical(other)), 0)
+        return (real_actions[:, None] * (own - other)).sum(-1)
 
     others = _weights_of_others(real.packets.message, alternatives)
     linked = real.packets.links.any(0) & view.alive[:, None]

@@ -1,5 +1,6 @@
-"""Distributions over actions, on the last axis."""
+"""Distributions over actions. Each samples from uniform `draws`, so that an export can too."""
 
+import math
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,9 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 # Finite, so that an illegal action adds 0 x ILLEGAL = 0 to an entropy or a divergence.
 ILLEGAL = -1e9
+SMALLEST_LOG_PROB = -20.0  # an action that only one side allows would make a divergence infinite
+LEAST_LOG_DEVIATION = -5.0
+COMPARED_SAMPLES = 32
 
 
 class Categorical(NamedTuple):
@@ -23,11 +27,16 @@ class Categorical(NamedTuple):
     def probs(self) -> Float[Array, "... options"]:
         return jnp.exp(self.log_probs)
 
-    def sample(self, key: PRNGKeyArray) -> Int[Array, "..."]:
+    @property
+    def outline(self) -> Float[Array, "... values"]:
+        """What a person would look at."""
+        return self.probs
+
+    def sample(self, draws: Float[Array, "... 1"], blindly: bool = False) -> Int[Array, "..."]:
         """By the inverse CDF, which takes one random number and not one for each option."""
-        cumulative = self.probs.cumsum(-1)
-        draw = jax.random.uniform(key, (*cumulative.shape[:-1], 1)) * cumulative[..., -1:]
-        return ((cumulative > draw) & (self.probs > 0)).argmax(-1)
+        probs = (self.log_probs > ILLEGAL / 2).astype(float) if blindly else self.probs
+        cumulative = probs.cumsum(-1)
+        return ((cumulative > draws * cumulative[..., -1:]) & (probs > 0)).argmax(-1)
 
     def mode(self) -> Int[Array, "..."]:
         return self.log_probs.argmax(-1)
@@ -39,4 +48,93 @@ class Categorical(NamedTuple):
         return -(self.probs * self.log_probs).sum(-1)
 
     def kl(self, other: "Categorical") -> Float[Array, "..."]:
-        return (self.probs * (self.log_probs - other.log_probs)).sum(-1)
+        own, others = (jnp.maximum(side.log_probs, SMALLEST_LOG_PROB) for side in (self, other))
+        return (self.probs * (own - others)).sum(-1)
+
+    def beside(self, real: "Categorical", key: PRNGKeyArray) -> Float[Array, "... points"]:
+        """Chances on points shared with `real`, so that distributions can be mixed."""
+        return self.probs
+
+
+class Compound(NamedTuple):
+    """Independent picks, then Gaussian controls. The world clips a control; this does not."""
+
+    picks: Categorical | None  # [..., picks, options]
+    mean: Float[Array, "... controls"]
+    log_deviation: Float[Array, "... controls"]
+    used: Bool[Array, "... controls"]
+
+    @classmethod
+    def of(cls, outputs: Array, legal: Array | None, picks: int, options: int) -> "Compound":
+        count = picks * options
+        mean, spread = jnp.split(outputs[..., count:], 2, axis=-1)
+        if legal is None:
+            legal = jnp.ones((*mean.shape[:-1], count + mean.shape[-1]), bool)
+        grid = (x[..., :count].reshape(*x.shape[:-1], picks, options) for x in (outputs, legal))
+        # At most 1, since beyond that an entropy bonus would only push samples against the clip.
+        log_deviation = LEAST_LOG_DEVIATION * jax.nn.sigmoid(-spread - 2)
+        discrete = Categorical.of(*grid) if picks else None
+        return cls(discrete, mean, log_deviation, legal[..., count:])
+
+    @property
+    def outline(self) -> Float[Array, "... values"]:
+        if self.picks is None:
+            return self.mean
+        return jnp.concatenate([self.picks.probs.reshape(*self.mean.shape[:-1], -1), self.mean], -1)
+
+    def sample(self, draws: Float[Array, "... draws"], blindly: bool = False) -> Array:
+        """Takes one draw for each pick, and two for each control (Box and Muller, 1958)."""
+        radius, angle = jnp.split(draws[..., self._count :], 2, axis=-1)
+        normal = jnp.sqrt(-2 * jnp.log(1 - radius)) * jnp.cos(2 * math.pi * angle)
+        controls = 2 * angle - 1 if blindly else self.mean + jnp.exp(self.log_deviation) * normal
+        picked = self.picks and self.picks.sample(draws[..., : self._count, None], blindly)
+        return self._joined(picked, controls)
+
+    def mode(self) -> Array:
+        return self._joined(self.picks and self.picks.mode(), self.mean)
+
+    def log_prob(self, action: Array) -> Float[Array, "..."]:
+        standard = (action[..., self._count :] - self.mean) * jnp.exp(-self.log_deviation)
+        density = -(standard**2) / 2 - self.log_deviation - math.log(2 * math.pi) / 2
+        picked = action[..., : self._count].astype(int)
+        return self._total(self.picks and self.picks.log_prob(picked), density)
+
+    def entropy(self) -> Float[Array, "..."]:
+        gaussian = self.log_deviation + math.log(2 * math.pi * math.e) / 2
+        return self._total(self.picks and self.picks.entropy(), gaussian)
+
+    def kl(self, other: "Compound") -> Float[Array, "..."]:
+        narrowing = self.log_deviation - other.log_deviation
+        shift = (self.mean - other.mean) * jnp.exp(-other.log_deviation)
+        gaussian = (jnp.exp(2 * narrowing) + shift**2 - 1) / 2 - narrowing
+        return self._total(self.picks and other.picks and self.picks.kl(other.picks), gaussian)
+
+    def beside(self, real: "Compound", key: PRNGKeyArray) -> Float[Array, "... points"]:
+        """A mixture has no closed divergence, so the points are samples of `real`, reweighted."""
+
+        def ratio(draws: Array) -> Array:
+            point = real.sample(draws)
+            return jnp.exp(jnp.minimum(self.log_prob(point) - real.log_prob(point), 30))
+
+        shape = (*self.mean.shape[:-1], self._count + 2 * self.mean.shape[-1])
+        half = jax.random.uniform(key, (COMPARED_SAMPLES // 2, *shape))
+        # Each sample comes with its mirror image, which cancels most of the noise.
+        is_radius = (jnp.arange(shape[-1]) - self._count) // max(self.mean.shape[-1], 1) == 0
+        mirrored = jnp.where(jnp.broadcast_to(is_radius, half.shape), half, (half + 0.5) % 1)
+        return jax.vmap(ratio, out_axes=-1)(jnp.concatenate([half, mirrored])) / COMPARED_SAMPLES
+
+    @property
+    def _count(self) -> int:
+        return self.picks.log_probs.shape[-2] if self.picks else 0
+
+    def _joined(self, picked: Array | None, controls: Array) -> Array:
+        if picked is None:
+            return controls
+        return jnp.concatenate([picked.astype(float), controls], -1) if controls.size else picked
+
+    def _total(self, of_picks: Array | None, of_controls: Array) -> Array:
+        total = jnp.where(self.used, of_controls, 0).sum(-1)
+        return total if of_picks is None else total + of_picks.sum(-1)
+
+
+Distribution = Categorical | Compound

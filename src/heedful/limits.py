@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 from typing import Annotated
 
 from pydantic import Field
 
 MAX_SEED = 2**32 - 1
-Agents = Annotated[int, Field(ge=1, le=1000)]
+MAX_AGENTS = 1000
+LONGEST_OUTSIDE_EPISODE = 100_000
+Agents = Annotated[int, Field(ge=1, le=MAX_AGENTS)]
 EpisodeSteps = Annotated[int, Field(ge=1, le=1_000_000)]
 Episodes = Annotated[int, Field(ge=1, le=1_000_000)]
 Count = Annotated[int, Field(ge=1, le=100_000)]
@@ -24,6 +27,11 @@ class UsageError(ValueError):
 
 class TrainingError(RuntimeError):
     """Training could not go on. The last good checkpoint is kept."""
+
+
+def require(module: str, extra: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise UsageError(f"{purpose} needs heedful's {extra!r} extra: pip install {module}")
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:

@@ -1,5 +1,7 @@
 """All that decides a run: its world, method, seed and fully resolved settings."""
 
+import inspect
+import traceback
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -10,6 +12,7 @@ from heedful.limits import MAX_SEED, UsageError
 from heedful.registry import BUILT_IN, Factory, Kind
 from heedful.settings import ChannelSettings, ModelSettings, Settings, TrainSettings
 from heedful.sources import SECTIONS, Flat, Tuned
+from heedful.targets import TargetFunction, is_given
 from heedful.validation import schema_of, validated
 
 FIXED_SCHEMAS: dict[str, type[BaseModel]] = {
@@ -26,7 +29,7 @@ class Recipe:
     seed: int
     settings: Settings = field(default_factory=Settings)
     #: Outside code that may be run: what the user named or passed, and never what a file names.
-    allowed: dict[Kind, str | Factory] = field(default_factory=dict)
+    allowed: dict[str, str | Factory] = field(default_factory=dict)
 
     @classmethod
     def named(cls, world: str | Factory, method: str | Factory | None, seed: int) -> "Recipe":
@@ -38,14 +41,19 @@ class Recipe:
             world_name, method_name, checked_seed(seed), allowed={"world": world, "method": method}
         )
 
-    def resolved(self, preset: str | None, given: Flat) -> "Recipe":
-        """Later wins: the world's tuned defaults, the preset, what was given."""
-        flat = Tuned(self.world).settings(self.method, preset, given) | given
+    def resolved(self, preset: str | None, given: Flat, facts: Flat | None = None) -> "Recipe":
+        """Later wins: the tuned defaults, which may depend on `facts`; the preset; `given`."""
+        flat = Tuned(self.world).settings(self.method, preset, given | (facts or {})) | given
+        allowed, target = dict(self.allowed), given.get("method.target")
+        if callable(target) or is_given(target):
+            allowed["target"], flat["method.target"] = target, registry.name_of("method", target)
+        elif hasattr(target, "tolist"):
+            flat["method.target"] = target.tolist()
         sections = {
             section: validated(section, self.schema(section), _section(flat, section))
             for section in SECTIONS
         }
-        return replace(self, settings=Settings.model_validate(sections))
+        return replace(self, settings=Settings.model_validate(sections), allowed=allowed)
 
     def changed(self, given: Flat) -> "Recipe":
         sections = self.settings.model_dump()
@@ -68,11 +76,46 @@ class Recipe:
         return registry.load(kind, source) if isinstance(source, str) else source
 
     def make(self, kind: Kind) -> Any:
-        return self.factory(kind)(**getattr(self.settings, kind))
+        factory, arguments = self.factory(kind), getattr(self.settings, kind)
+        try:
+            return factory(**arguments)
+        except UsageError:
+            raise
+        except (TypeError, ValueError, AssertionError) as error:
+            # A factory that takes any keyword finds a wrong one only now.
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            raise UsageError(
+                f"{getattr(self, kind)} refused its settings, {arguments}:"
+                f" {error} ({place.filename}, line {place.lineno})"
+            ) from error
+
+    def make_env(self, rendering: bool) -> Any:
+        """A PettingZoo environment, which draws frames if it is asked to and can be."""
+        if rendering and self.takes("world.render_mode"):
+            return self.changed({"world.render_mode": "rgb_array"}).make("world")
+        return self.make("world")
+
+    def takes(self, key: str) -> bool:
+        section, _, name = key.partition(".")
+        schema = self.schema(section)
+        return name in schema.model_fields or schema.model_config.get("extra") == "allow"
+
+    def target_function(self) -> TargetFunction | None:
+        source = self.allowed.get("target")
+        function = registry.load("method", source) if isinstance(source, str) else source
+        try:
+            if function is not None:
+                inspect.signature(function).bind("observations", "state")
+        except TypeError:
+            raise UsageError(
+                "A target function takes two arguments: observations, state."
+            ) from None
+        return function
 
     @property
     def is_built_in(self) -> bool:
-        return self.world in BUILT_IN["world"] and self.method in BUILT_IN["method"]
+        is_named = self.world in BUILT_IN["world"] and self.method in BUILT_IN["method"]
+        return is_named and "target" not in self.allowed
 
     def flat(self) -> Flat:
         """Everything, in a form that shows how two recipes differ."""

@@ -2,12 +2,15 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stderr, redirect_stdout
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal, NamedTuple
+
+import cloudpickle
 
 from heedful.limits import UsageError, unknown
 
@@ -89,6 +92,7 @@ def _run_source(path: Path, source: bytes) -> dict[str, Any]:
     module = ModuleType(f"heedful_user_{path.stem}")
     module.__file__ = str(path)
     sys.modules[module.__name__] = module  # where dataclasses and type hints look for its names
+    cloudpickle.register_pickle_by_value(module)  # no other process could import it by this name
     exec(compile(source, path, "exec"), vars(module))
     return vars(module)
 
@@ -100,4 +104,6 @@ def _import(module: str) -> dict[str, Any]:
     for depth in range(1, len(parts) + 1):
         if not parts[depth - 1] or find_spec(".".join(parts[:depth])) is None:
             raise UsageError(f"There is no module {module!r}. Is it installed?")
-    return vars(import_module(module))
+    # These put the streams back afterwards: importing JaxMARL resets them, which silences a notebook.
+    with redirect_stdout(sys.stdout), redirect_stderr(sys.stderr):
+        return vars(import_module(module))

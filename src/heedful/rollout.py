@@ -4,18 +4,20 @@ The row after an episode's end shows its last observation. The team steps on it,
 critic needs an exchange of messages to value it, but its action is dropped and it has no loss.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from heedful.brain import Brain
-from heedful.core import TimeStep, World, select
-from heedful.team import Carry, Decision, Outcome, Team, View
-
-JOINT_REWARD = "joint_reward"
+from heedful.core import Environment, TimeStep, World, select
+from heedful.targets import GIVEN, JOINT_REWARD, TargetFunction, given_by, is_given
+from heedful.team import Team
+from heedful.turns import Carry, Decision, Outcome, View
 
 
 class Play(NamedTuple):
@@ -50,73 +52,108 @@ class Finished(NamedTuple):
     totals: dict[str, Array]
 
 
+class Rollout(NamedTuple):
+    play: Play  # as it ended
+    rows: Row
+    last_value: Float[Array, "worlds agents"]  # of the row that would come next
+    finished: Finished
+
+
 @dataclass(frozen=True)
 class Game:
-    """A team in a world. Every method but `collect` is for a single instance."""
+    """A team in a world. `begin`, `respond` and `collect` need a `World`; the rest serve any."""
 
-    world: World
+    world: Environment
     team: Team
+    target_function: TargetFunction | None = None
 
     def begin(self, key: PRNGKeyArray) -> Play:
-        state, now = self.world.reset(key)
-        now = now.canonical()
+        return self.opened(*self._pure.reset(key))
+
+    def opened(self, state: Any, now: TimeStep) -> Play:
+        now = self._shown(state, now)
         now = replace(now, joined=jnp.ones_like(now.joined))
         return Play(state, now, self.team.start(), jax.tree.map(jnp.zeros_like, now.tally(now)))
 
-    def advance(self, play: Play, carry: Carry, outcome: Outcome, key: PRNGKeyArray) -> Play:
-        state, after = self.world.step(play.state, outcome.decision.action, key)
-        after = after.canonical()
-        totals = jax.tree.map(jnp.add, play.totals, after.tally(play.now))
-        return Play(state, after, carry, totals)
+    def respond(self, play: Play, outcome: Outcome, key: PRNGKeyArray) -> tuple[Any, TimeStep]:
+        return self._pure.step(play.state, self.world.in_units(outcome.decision.action), key)
+
+    def moved(self, play: Play, carry: Carry, state: Any, after: TimeStep) -> Play:
+        after = self._shown(state, after)
+        return Play(state, after, carry, jax.tree.map(jnp.add, play.totals, after.tally(play.now)))
 
     def target(self, now: TimeStep, after: TimeStep) -> Bool[Array, "agents agents"] | None:
         """Who should have attended to whom at `now`: the method's target, or else the world's."""
         name = self.team.method.target_name or next(iter(now.targets), None)
+        if name is not None and not isinstance(name, str):
+            return jnp.asarray(np.array(name) != 0)
         if name == JOINT_REWARD:
             return jnp.outer(after.reward > 0, after.reward > 0)
-        return None if name is None else now.targets[name]
+        return None if name is None else now.targets.get(GIVEN if is_given(name) else name)
 
-    def collect(
-        self, brain: Brain, play: Play, key: PRNGKeyArray, length: int
-    ) -> tuple[Play, Row, Float[Array, "worlds agents"], Finished]:
-        """`length` rows from every world, and the value of the row that would come next."""
+    def act(self, brain: Brain, play: Play, key: PRNGKeyArray) -> tuple[Carry, Outcome]:
+        return self.team.step(brain, play.carry, View.of(play.now), key, "train")
 
-        def step(play: Play, keys: PRNGKeyArray) -> tuple[Play, Any]:
-            over = play.now.done
-            after, row = jax.vmap(self._row, (None, 0, 0, 0))(brain, play, keys[0], keys[1])
-            ended = after.now.done & ~over
-            totals = jax.tree.map(lambda x: jnp.where(ended, x, 0).sum(), after.totals)
-            after = jax.lax.cond(
-                over.any(),
-                lambda: select(over, jax.vmap(self.begin)(keys[1]), after),
-                lambda: after,
-            )
-            return after, (row, Finished((~over).sum(), ended.sum(), totals))
-
-        def value(play: Play, key: PRNGKeyArray) -> Array:
-            return self.team.step(brain, play.carry, View.of(play.now), key, "train")[1].value
-
-        keys = jax.random.split(key, (length + 1, 2, len(play.now.reward)))
-        play, (rows, finished) = jax.lax.scan(step, play, keys[:-1])
-        return play, rows, jax.vmap(value)(play, keys[-1, 0]), jax.tree.map(jnp.sum, finished)
-
-    def _row(
-        self, brain: Brain, play: Play, team_key: PRNGKeyArray, world_key: PRNGKeyArray
-    ) -> tuple[Play, Row]:
-        now, view = play.now, View.of(play.now)
-        carry, outcome = self.team.step(brain, play.carry, view, team_key, "train")
-        play = self.advance(play, carry, outcome, world_key)
-        acts = now.alive & ~now.done
-        same_agent = acts & ~play.now.joined
-        return play, Row(
-            view=view,
-            key=team_key,
+    def record(self, play: Play, key: PRNGKeyArray, outcome: Outcome, after: TimeStep) -> Row:
+        now = play.now
+        same_agent = now.acts & ~after.joined
+        return Row(
+            view=View.of(now),
+            key=key,
             decision=outcome.decision,
             log_prob=outcome.log_prob,
             value=outcome.value,
-            reward=jnp.where(same_agent, play.now.reward, 0),
-            acts=acts,
-            continues=same_agent & play.now.alive & ~play.now.terminated,
-            target=self.target(now, play.now) if self.team.method.target_name else None,
-            goal=play.now.goals,
+            reward=jnp.where(same_agent, after.reward, 0),
+            acts=now.acts,
+            continues=same_agent & after.alive & ~after.terminated,
+            target=self.target(now, after) if self.team.method.target_name else None,
+            goal=after.goals,
         )
+
+    def collect(self, brain: Brain, play: Play, keys: PRNGKeyArray) -> Rollout:
+        """A row from every world for each of `rollout_keys` but the last."""
+
+        def one(play: Play, team_key: PRNGKeyArray, world_key: PRNGKeyArray) -> tuple[Play, Row]:
+            carry, outcome = self.act(brain, play, team_key)
+            after = self.moved(play, carry, *self.respond(play, outcome, world_key))
+            return after, self.record(play, team_key, outcome, after.now)
+
+        def step(play: Play, keys: PRNGKeyArray) -> tuple[Play, Any]:
+            after, row = jax.vmap(one)(play, keys[0], keys[1])
+            after, finished = restarted(play, after, lambda: jax.vmap(self.begin)(keys[1]))
+            return after, (row, finished)
+
+        play, (rows, finished) = jax.lax.scan(step, play, keys[:-1])
+        return self.closed(brain, play, keys[-1, 0], rows, finished)
+
+    def closed(
+        self, brain: Brain, play: Play, keys: PRNGKeyArray, rows: Row, finished: Finished
+    ) -> Rollout:
+        last_value = jax.vmap(self.act, (None, 0, 0))(brain, play, keys)[1].value
+        return Rollout(play, rows, last_value, jax.tree.map(jnp.sum, finished))
+
+    @property
+    def _pure(self) -> World:
+        assert isinstance(self.world, World)
+        return self.world
+
+    def _shown(self, state: Any, now: TimeStep) -> TimeStep:
+        now = now.canonical()
+        if self.target_function is None or not isinstance(self.world, World):
+            return now
+        given = given_by(self.target_function, now.observation, self.world.unwrapped(state), jnp)
+        return replace(now, targets={**now.targets, GIVEN: given})
+
+
+def rollout_keys(key: PRNGKeyArray, length: int, worlds: int) -> PRNGKeyArray:
+    """[length + 1, the team's or the world's, worlds]"""
+    return jax.random.split(key, (length + 1, 2, worlds))
+
+
+def restarted(before: Play, after: Play, begin: Callable[[], Play]) -> tuple[Play, Finished]:
+    """For a batch: count what a step finished, and begin again where an episode was over."""
+    over = before.now.done
+    ended = after.now.done & ~over
+    totals = jax.tree.map(lambda x: jnp.where(ended, x, 0).sum(), after.totals)
+    after = jax.lax.cond(over.any(), lambda: select(over, begin(), after), lambda: after)
+    return after, Finished((~over).sum(), ended.sum(), totals)

@@ -22,6 +22,8 @@ class ModelSettings(Section):
     reader: Literal["dense", "lstm", "branch"] = "dense"
     shared: bool = True
     names: bool = True
+    scaling: bool = False
+    critic: Literal["shared", "separate"] = "shared"
 
     @field_validator("memory", mode="before")
     @classmethod
@@ -63,6 +65,7 @@ class TrainSettings(Section):
     eval_every: Annotated[Steps, Field(ge=1)] | None = None
     eval_episodes: Episodes = 256
     greedy: bool = False
+    start_from: str | None = None
 
 
 class Settings(Section):

@@ -2,84 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray
 
-from heedful.brain import Brain, Memory, Percept
+from heedful.brain import Brain, Percept
 from heedful.channels import Channel, Conditions, Packets, faults
-from heedful.core import Spec, TimeStep, select
-from heedful.distributions import Categorical
+from heedful.core import Spec, select
+from heedful.distributions import Categorical, Compound, Distribution
 from heedful.methods import Cues, Heard, Inbox, Message, Method, Sizes
 from heedful.settings import ChannelSettings, ModelSettings
-
-Mode = Literal["train", "sample", "greedy"]
-
-
-class View(NamedTuple):
-    """The part of a time step that a team may use."""
-
-    observation: Float[Array, "agents values"]
-    alive: Bool[Array, " agents"]
-    fresh: Bool[Array, " agents"]  # agents that start from a blank memory
-    action_mask: Bool[Array, "agents actions"] | None = None
-    links: Bool[Array, "agents agents"] | None = None
-    distances: Float[Array, "agents agents"] | None = None
-    signals: Bool[Array, " agents"] | None = None
-
-    @classmethod
-    def of(cls, now: TimeStep) -> "View":
-        fresh = now.joined | ~now.alive
-        return cls(
-            now.observation,
-            now.alive,
-            fresh,
-            now.action_mask,
-            now.links,
-            now.distances,
-            now.signals,
-        )
-
-
-class Mind(NamedTuple):
-    """What each agent keeps from step to step. None where the team has no use for it."""
-
-    memory: Memory
-    said: Message | None
-    choice: Int[Array, " agents"] | None
-
-
-class Carry(NamedTuple):
-    mind: Mind
-    held: tuple[tuple[Any, ...], ...]  # by each channel, in each round
-
-
-class Decision(NamedTuple):
-    action: Int[Array, " agents"]
-    choice: Int[Array, " agents"] | None
-
-
-class Outcome(NamedTuple):
-    decision: Decision
-    policy: Categorical
-    choice_policy: Categorical | None
-    value: Float[Array, " agents"]
-    goal_logits: Float[Array, "agents goals"]
-    # These three have a leading axis of rounds.
-    sent: Bool[Array, "rounds agents"]
-    packets: Packets  # as they were delivered
-    heard: Heard
-
-    @property
-    def log_prob(self) -> Float[Array, " agents"]:
-        action, choice = self.decision
-        if self.choice_policy is None or choice is None:
-            return self.policy.log_prob(action)
-        return self.policy.log_prob(action) + self.choice_policy.log_prob(choice)
+from heedful.turns import Carry, Decision, Luck, Mind, Mode, Outcome, View
 
 
 @dataclass(frozen=True)
@@ -127,23 +64,27 @@ class Team:
     def message_bits(self) -> float:
         return self.method.discrete_bits or self.widths[0] * (self.channel.bits or 32)
 
-    def start(self) -> Carry:
-        n, method = self.spec.agents, self.method
+    def blank(self, n: int) -> Mind:
+        method = self.method
         odds = jnp.zeros((n, method.choices)) if method.samples_words else None
-        silence = Message(jnp.zeros((n, self.widths[0])), jnp.zeros(n, bool), odds)
         states = {"none": 0, "gru": 1, "lstm": 2}[self.model.memory]
-        mind = Mind(
+        return Mind(
             memory=tuple(jnp.zeros((n, self.model.width)) for _ in range(states)),
-            said=silence if method.listens_first else None,
+            said=self._silence(n)._replace(odds=odds) if method.listens_first else None,
             choice=jnp.full(n, -1, int) if method.choices else None,
         )
-        nothing = Packets(silence, jnp.zeros((n, n), bool))
+
+    def start(self) -> Carry:
+        n = self.spec.agents
+        mind = self.blank(n)
+        nothing = Packets(mind.said or self._silence(n), jnp.zeros((n, n), bool))
         held = tuple(fault.start(nothing) for fault in self.faults)
-        return Carry(mind, (held,) * method.exchanges)
+        return Carry(mind, (held,) * self.method.exchanges)
 
     def perceive(self, brain: Brain, view: View) -> Percept:
         """The part of a step that needs no memory, so that a replay can do all steps at once."""
-        return self._each(Brain.perceive, brain, view.observation, jnp.arange(self.spec.agents))
+        names = jnp.arange(len(view.observation))
+        return self._each(Brain.perceive, brain, view.observation, names)
 
     def step(
         self,
@@ -158,58 +99,114 @@ class Team:
         decision: Decision | None = None,
     ) -> tuple[Carry, Outcome]:
         """Talk and act, in one world. With the same key and `decision`, it replays a step."""
-        method = self.method
+        agents = self.spec.agents
         action_key, choice_key, speech_key, *round_keys = jax.random.split(
-            key, 3 + method.exchanges
+            key, 3 + self.method.exchanges
         )
-        mind = select(view.fresh, self.start().mind, carry.mind)
-        thought, attributes = percept or self.perceive(brain, view)
-        thought = self._each(Brain.recollect, brain, thought, mind.memory)
 
+        def voices(key: PRNGKeyArray) -> PRNGKeyArray:
+            return jax.random.split(jax.random.fold_in(key, len(self.faults)), agents)
+
+        mind = select(view.fresh, self.blank(agents), carry.mind)
+        percept = self.recollect(brain, mind, percept or self.perceive(brain, view))
         rounds, held = [], []
         for index, round_key in enumerate(round_keys):
-            if index == 0 and mind.said is not None:
-                message = mind.said
-            else:
-                message = self._speak(brain, thought, mind.choice, view, round_key, mode)
+            message = self.speak(brain, mind, percept, view, index, voices(round_key), mode)
             now = Conditions(view.fresh, view.distances, index, round_key)
             packets, kept = self._transmit(message, view, carry.held[index], now, intervention)
-            heard = self._listen(brain, thought, message, packets)
-            thought = self._each(Brain.read, brain, thought, heard.content, attributes)
+            percept, heard = self.listen(brain, percept, message, packets)
             rounds.append((message.sent, packets, heard))
             held.append(kept)
+        luck = Luck(
+            jax.random.uniform(action_key, (agents, self.spec.draws)),
+            jax.random.uniform(choice_key, (agents, 1)),
+            voices(speech_key),
+        )
+        mind, outcome = self.conclude(brain, mind, percept, heard, view, luck, mode, decision)
+        sent, packets, heard = jax.tree.map(lambda *each: jnp.stack(each), *rounds)
+        return Carry(mind, tuple(held)), outcome._replace(sent=sent, packets=packets, heard=heard)
 
-        thought, memory = self._each(Brain.remember, brain, thought, mind.memory)
-        heads = self._each(Brain.decide, brain, thought)
-        policy = Categorical.of(heads.action * method.learns, view.action_mask)
-        choice_policy = Categorical.of(heads.choice) if method.choices else None
-        if decision is None:
-            pick = partial(_pick, greedy=mode == "greedy" and method.learns)
-            choice = choice_policy and pick(choice_policy, choice_key)
-            decision = Decision(pick(policy, action_key), choice)
-        said = mind.said and self._speak(brain, thought, decision.choice, view, speech_key, mode)
-        if said and choice_policy and method.samples_words:
-            said = said._replace(odds=choice_policy.probs * (mode != "greedy"))
+    # The phases of a step. Each works on any number of agents, so an export can run one alone.
 
-        talk = jax.tree.map(lambda *each: jnp.stack(each), *rounds)
-        outcome = Outcome(decision, policy, choice_policy, heads.value[:, 0], heads.goal, *talk)
-        return Carry(Mind(memory, said, decision.choice), tuple(held)), outcome
+    def recollect(self, brain: Brain, mind: Mind, percept: Percept) -> Percept:
+        thought = self._each(Brain.recollect, brain, percept.thought, mind.memory)
+        return percept._replace(thought=thought)
 
-    def _speak(
+    def speak(
         self,
         brain: Brain,
-        thought: Array,
-        choice: Array | None,
+        mind: Mind,
+        percept: Percept,
         view: View,
-        key: PRNGKeyArray,
+        turn: int,
+        keys: PRNGKeyArray | None,
         mode: Mode,
     ) -> Message:
+        if turn == 0 and mind.said is not None:
+            return mind.said
+
         def send(brain: Brain, thought: Array, *cues: Any) -> Message:
             return self.method.send(brain.method, thought, Cues._make((*cues, mode == "train")))
 
-        keys = jax.random.split(jax.random.fold_in(key, len(self.faults)), self.spec.agents)
-        payload, sent, _ = self._each(send, brain, thought, choice, view.signals, keys)
+        payload, sent, _ = self._each(send, brain, percept.thought, mind.choice, view.signals, keys)
         return Message(payload.astype(float), view.alive & sent)
+
+    def listen(
+        self, brain: Brain, percept: Percept, own: Message, packets: Packets
+    ) -> tuple[Percept, Heard]:
+        payloads = packets.message.payload
+        is_broadcast = payloads.ndim == 2
+
+        def receive(brain: Brain, thought: Array, row: Any, *rest: Array) -> Heard:
+            inbox = Inbox(payloads if is_broadcast else row, *rest)
+            return self.method.receive(brain.method, thought, inbox)
+
+        inbox = None if is_broadcast else payloads, packets.arrived, packets.links, own.payload
+        heard = self._each(receive, brain, percept.thought, *inbox)
+        thought = self._each(Brain.read, brain, percept.thought, heard.content, percept.attributes)
+        return percept._replace(thought=thought), heard
+
+    def conclude(
+        self,
+        brain: Brain,
+        mind: Mind,
+        percept: Percept,
+        heard: Heard,
+        view: View,
+        luck: Luck,
+        mode: Mode,
+        decision: Decision | None = None,
+    ) -> tuple[Mind, Outcome]:
+        """Remember, decide and, if the method listens first, prepare the next step's message."""
+        method, spec = self.method, self.spec
+        thought, memory = self._each(Brain.remember, brain, percept.thought, mind.memory)
+        percept = percept._replace(thought=thought)
+        heads = self._each(Brain.decide, brain, percept, heard.content, memory)
+        outputs = heads.action * method.learns
+        policy: Distribution = (
+            Categorical.of(outputs, view.action_mask)
+            if spec.is_plain
+            else Compound.of(outputs, view.action_mask, spec.picks, spec.actions)
+        )
+        choice_policy = Categorical.of(heads.choice) if method.choices else None
+
+        def pick(distribution: Distribution, draws: Array) -> Array:
+            if mode == "greedy" and method.learns:
+                return distribution.mode()
+            return distribution.sample(draws, blindly=not method.learns)
+
+        if decision is None:
+            choice = choice_policy and pick(choice_policy, luck.choice)
+            decision = Decision(pick(policy, luck.action), choice)
+        after = Mind(memory, None, decision.choice)
+        said = mind.said and self.speak(brain, after, percept, view, 0, luck.speech, mode)
+        if said and choice_policy and method.samples_words:
+            said = said._replace(odds=choice_policy.probs * (mode != "greedy"))
+        outcome = Outcome(decision, policy, choice_policy, heads.value[:, 0], heads.goal)
+        return after._replace(said=said), outcome
+
+    def _silence(self, n: int) -> Message:
+        return Message(jnp.zeros((n, self.widths[0])), jnp.zeros(n, bool))
 
     def _transmit(
         self,
@@ -228,24 +225,7 @@ class Team:
             kept.append(state)
         return intervention.change(packets, now) if intervention else packets, tuple(kept)
 
-    def _listen(self, brain: Brain, thought: Array, own: Message, packets: Packets) -> Heard:
-        payloads = packets.message.payload
-        is_broadcast = payloads.ndim == 2
-
-        def receive(brain: Brain, thought: Array, row: Any, *rest: Array) -> Heard:
-            inbox = Inbox(payloads if is_broadcast else row, *rest)
-            return self.method.receive(brain.method, thought, inbox)
-
-        rows = None if is_broadcast else payloads
-        return self._each(
-            receive, brain, thought, rows, packets.arrived, packets.links, own.payload
-        )
-
     def _each(self, function: Callable[..., Any], brain: Brain, *args: Any) -> Any:
         """Run a function written for one agent for all of them."""
         axes = (None if self.model.shared else 0,) + (0,) * len(args)
         return jax.vmap(function, axes)(brain, *args)
-
-
-def _pick(distribution: Categorical, key: PRNGKeyArray, greedy: bool) -> Array:
-    return distribution.mode() if greedy else distribution.sample(key)

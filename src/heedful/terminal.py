@@ -2,6 +2,7 @@
 
 import textwrap
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -112,7 +113,8 @@ def show_audit(audit: dict[str, Any]) -> None:
         for name, of in zip(["everyone", *agents], [lost, *lost["senders"]], strict=True)
     ]
     show_grid(["score lost", "muted", "95% interval", "shuffled", "95% interval"], rows)
-    lines = {"influence 0, 1, 2... steps later": " ".join(map(number, audit["delayed_influence"]))}
+    later = " ".join(map(number, audit["delayed_influence"] or [None]))
+    lines = {"influence 0, 1, 2... steps later": later}
     lines |= {f"attention {name}": number(v) for name, v in (audit["attention"] or {}).items()}
     for name in ("entropy", "speaker_consistency") if audit["signalling"] else ():
         lines[f"{name.replace('_', ' ')}, by sender"] = " ".join(
@@ -120,6 +122,32 @@ def show_audit(audit: dict[str, Any]) -> None:
         )
     _show_lines(lines)
     for sentence in audit["sentences"]:
+        print("", textwrap.fill(sentence, 100), sep="\n")
+
+
+def show_check(found: dict[str, Any]) -> None:
+    groups = defaultdict(list)
+    spaces = found["observation_spaces"], found["action_spaces"]
+    for agent, *role in zip(found["agents"], *spaces, strict=True):
+        groups[tuple(role)].append(agent)
+    rows = [
+        [", ".join(names) if len(names) < 4 else f"{names[0]} and {len(names) - 1} more", *role]
+        for role, names in groups.items()
+    ]
+    show_grid(["agents", "see", "do"], rows, numeric=False)
+    _show_lines(
+        {
+            "kind": found["kind"],
+            "action masks": "yes" if found["action_masks"] else "no",
+            "targets": ", ".join(found["targets"]),
+            "observations": interval(found["observation_range"]),
+            "rewards": interval(found["reward_range"]),
+            "episode steps": number(found["episode_steps"]),
+            "random score": number(found["score"]),
+            "steps/s": f"{found['steps_per_second']:,.0f}",
+        }
+    )
+    for sentence in [*found["notes"], *["Nothing is wrong."] * (not found["problems"])]:
         print("", textwrap.fill(sentence, 100), sep="\n")
 
 

@@ -8,17 +8,24 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from heedful.compiler import compiled
-from heedful.core import TimeStep, World, stream
+from heedful.core import Spec, TimeStep, World, stream
 from heedful.limits import UsageError
 
 ByAgent = dict[str, Any]
+
+
+class Observations(dict[str, Any]):
+    """Carries the step's infos too, so that `policy.act` needs nothing else."""
+
+    infos: ByAgent
 
 
 class ParallelWorld(ParallelEnv):
     """Every slot is an agent for the whole episode. An empty one sees 0 and its action is ignored.
 
     Each agent's `info` holds the world's metrics for the step, and its own part of the rest of
-    the time step: `alive`, and where the world has them, `action_mask`, `signal` and `targets`.
+    the time step: `alive`, `joined` and, where the world has them, `action_mask`, `signal`,
+    `links`, `distances` and `targets`.
     """
 
     render_mode = None
@@ -32,9 +39,8 @@ class ParallelWorld(ParallelEnv):
             agent: spaces.Box(-np.inf, np.inf, (spec.observation_size,), np.float32)
             for agent in self.possible_agents
         }
-        self.action_spaces: ByAgent = {
-            a: spaces.Discrete(spec.actions) for a in self.possible_agents
-        }
+        self.action_spaces: ByAgent = {a: _action_space(spec) for a in self.possible_agents}
+        self._spec = spec
         self._rng = np.random.default_rng()
 
         def canonical(state: Any, now: TimeStep) -> tuple[Any, TimeStep]:
@@ -65,7 +71,10 @@ class ParallelWorld(ParallelEnv):
         for agent in self.agents:
             if agent not in actions or not self.action_spaces[agent].contains(actions[agent]):
                 raise UsageError(f"{agent} needs an action in {self.action_spaces[agent]}.")
-        chosen = np.array([actions[agent] for agent in self.agents], np.int32)
+        dtype = np.float32 if self._spec.controls else np.int32
+        parts = (a if isinstance(a, tuple) else (a,) for a in map(actions.get, self.agents))
+        chosen = np.array([np.hstack(part) for part in parts], dtype)
+        chosen = chosen[:, 0] if self._spec.is_plain else chosen
         self._state, now = self._step(self._state, chosen, self._noise())
         results = self._by_agent(now)
         if any(results[2].values()) or any(results[3].values()):
@@ -77,7 +86,8 @@ class ParallelWorld(ParallelEnv):
 
     def _by_agent(self, now: TimeStep) -> tuple[ByAgent, ...]:
         now = jax.tree.map(np.array, now)
-        own = {"alive": now.alive, "signal": now.signals, "targets": dict(now.targets)}
+        own = {"alive": now.alive, "joined": now.joined, "signal": now.signals}
+        own |= {"links": now.links, "distances": now.distances, "targets": dict(now.targets)}
         if now.action_mask is not None:
             own["action_mask"] = now.action_mask.astype(np.int8)
         own = {name: value for name, value in own.items() if value is not None}
@@ -88,4 +98,17 @@ class ParallelWorld(ParallelEnv):
         ]
         ends = [bool(now.terminated)] * count, [bool(now.truncated)] * count
         columns = now.observation, now.reward.tolist(), *ends, infos
-        return tuple(dict(zip(self.possible_agents, column, strict=True)) for column in columns)
+        seen, *rest = (dict(zip(self.possible_agents, column, strict=True)) for column in columns)
+        observations = Observations(seen)
+        observations.infos = rest[-1]
+        return observations, *rest
+
+
+def _action_space(spec: Spec) -> spaces.Space:
+    if spec.is_plain:
+        return spaces.Discrete(spec.actions)
+    parts: list[spaces.Space] = (
+        [spaces.MultiDiscrete([spec.actions] * spec.picks)] if spec.picks else []
+    )
+    parts += [spaces.Box(-1, 1, (spec.controls,))] if spec.controls else []
+    return spaces.Tuple(parts) if len(parts) > 1 else parts[0]

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from heedful import intervals
-from heedful.experiment import workers
-from heedful.experiment.assembly import bytes_needed, learner_of
+from heedful.experiment import assembly, workers
+from heedful.experiment.training import Job
 from heedful.limits import UsageError, unknown
 from heedful.recipe import Recipe, checked_seed
 from heedful.registry import Factory
-from heedful.report import charts, tables
+from heedful.report import charts, marl_eval, tables
 from heedful.runs.files import claimed, read_json, require_same, write_json
 from heedful.runs.folder import FORMAT, RunFolder
 from heedful.sources import Flat
@@ -67,10 +67,11 @@ class Plan:
                 if _takes(recipe, key) and _matters(recipe, key)
             }
             own = {key: value for key, value in given.items() if _takes(recipe, key)}
-            resolved = recipe.resolved(preset, own | varied)
+            resolved = assembly.resolved(recipe, preset, own | varied)
             if all(resolved != arm.recipe for arm in arms):
                 varied = {key: resolved.flat()[key] for key in varied}
                 arms.append(Arm(resolved, varied, _folder_name(resolved, varied, arms)))
+        assembly.explain_target([arm.recipe for arm in arms], given | vary)
         return cls(arms, [checked_seed(seed) for seed in dict.fromkeys(seeds)])
 
     def flat(self) -> Flat:
@@ -83,16 +84,19 @@ class Plan:
         return [f"{arm.folder}/seed-{seed}" for seed in self.seeds]
 
 
-def compare(plan: Plan, out: Path, on_progress: Callable[[int, int], None]) -> dict[str, Any]:
+def compare(
+    plan: Plan, out: Path, on_progress: Callable[[int, int], None], tensorboard: bool
+) -> dict[str, Any]:
     """Finish every run of a plan, and write and give the table."""
-    bytes_each = max(bytes_needed(learner_of(arm.recipe)) for arm in plan.arms)
+    learners = [assembly.learner_of(arm.recipe) for arm in plan.arms]
+    bytes_each = max(assembly.bytes_needed(each.game.team, each.settings) for each in learners)
     # The slowest methods come last in a table; starting with them leaves no core idle for long.
     jobs = [
-        (replace(arm.recipe, seed=seed), out / path)
+        Job.of(replace(arm.recipe, seed=seed), out / path, tensorboard=tensorboard)
         for arm in reversed(plan.arms)
         for seed, path in zip(plan.seeds, plan.paths(arm), strict=True)
     ]
-    budgets = {path: r.settings.train.steps for r, path in jobs if r.method != "random"}
+    budgets = {j.out: j.recipe.settings.train.steps for j in jobs if j.recipe.method != "random"}
 
     def report_progress() -> None:
         logs = (RunFolder(path).log() for path in budgets)
@@ -117,6 +121,7 @@ def compare(plan: Plan, out: Path, on_progress: Callable[[int, int], None]) -> d
         table = record | {"rows": [row | _summary(out, row["runs"]) for row in rows]}
         write_json(out / "table.json", table)
         tables.write_csv(out / "table.csv", table)
+        marl_eval.write(out / "marl-eval.json", out, table)
         charts.write_curves(out / "curves.png", out, table)
     return table
 
@@ -138,11 +143,7 @@ def _summary(out: Path, runs: list[str]) -> dict[str, Any]:
 
 
 def _takes(recipe: Recipe, key: str) -> bool:
-    section, _, name = key.partition(".")
-    if section != "method":
-        return True
-    schema = recipe.schema(section)
-    return name in schema.model_fields or schema.model_config.get("extra") == "allow"
+    return not key.startswith("method.") or recipe.takes(key)
 
 
 def _matters(recipe: Recipe, key: str) -> bool:

@@ -4,22 +4,25 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
 from heedful.brain import Brain
-from heedful.core import stream
+from heedful.core import Tree, stream
 from heedful.counterfactual import has_words
 from heedful.learning import manipulation, optimisers, returns
 from heedful.learning.objectives import Batch, loss
-from heedful.learning.returns import Scale
-from heedful.rollout import Finished, Game, Play, Row
+from heedful.rollout import Finished, Game, Play, Rollout, Row, rollout_keys
+from heedful.scaling import Scale
 from heedful.settings import TrainSettings
 
 FAULTS = ("a reward", "an observation", "the gradient")
+WORLDS = "worlds"
 
 
 class TrainState(NamedTuple):
@@ -50,6 +53,13 @@ class Summary(NamedTuple):
 class Learner:
     game: Game
     settings: TrainSettings
+    devices: int = 1
+
+    @cached_property
+    def everywhere(self) -> NamedSharding | None:
+        """A copy on each device, if there are several. Only the work on worlds is shared out."""
+        mesh = Mesh(np.array(jax.local_devices()[: self.devices]), (WORLDS,))
+        return NamedSharding(mesh, PartitionSpec()) if self.devices > 1 else None
 
     @cached_property
     def optimiser(self) -> optax.GradientTransformation:
@@ -65,10 +75,10 @@ class Learner:
     def sequences(self) -> int:
         return self.settings.worlds * self.settings.rollout // self.sequence_length
 
-    def start(self, brain: Brain, seed: UInt32[Array, ""]) -> TrainState:
+    def start(self, brain: Brain, seed: UInt32[Array, ""], play: Play | None = None) -> TrainState:
         keys = jax.random.split(stream(seed, 0), self.settings.worlds)
-        play, zero = jax.vmap(self.game.begin)(keys), jnp.uint32(0)
-        scale = Scale(jnp.float32(0), jnp.float32(1))
+        play, zero = play or jax.vmap(self.game.begin)(keys), jnp.uint32(0)
+        brain, scale = _rescaled(brain, play.now), Scale(jnp.float32(0), jnp.float32(1))
         return TrainState(brain, self.optimiser.init(brain), scale, play, seed, zero, zero)
 
     @property
@@ -77,11 +87,19 @@ class Learner:
         floats = {name: value for name, value in self.settings if isinstance(value, float)}
         return jax.tree.map(np.float32, floats | {"steps": self.settings.steps})
 
+    def dialled(self, dials: dict[str, Any]) -> "Learner":
+        return replace(self, settings=self.settings.model_copy(update=dials))
+
+    def keys(self, seed: Array, updates: Array) -> tuple[PRNGKeyArray, PRNGKeyArray]:
+        """For an update's rollout, and for the order of its minibatches."""
+        play_key, shuffle_key = jax.random.split(stream(seed, updates + 1))
+        return rollout_keys(play_key, self.settings.rollout, self.settings.worlds), shuffle_key
+
     def run_until(
         self, state: TrainState, steps: UInt32[Array, ""], dials: dict[str, Any]
     ) -> tuple[TrainState, Summary]:
         """Update until `steps` have been taken in all, or a number is not finite."""
-        learner = replace(self, settings=self.settings.model_copy(update=dials))
+        learner = self.dialled(dials)
         # Jitted so that it is traced once, though used twice.
         update = jax.jit(lambda state: learner.update(state, pause=steps))
 
@@ -96,18 +114,45 @@ class Learner:
         return jax.lax.while_loop(unfinished, again, (state, nothing))
 
     def update(self, state: TrainState, pause: Array) -> tuple[TrainState, Summary]:
-        play_key, shuffle_key = jax.random.split(stream(state.seed, state.updates + 1))
-        play, rows, last_value, finished = self.game.collect(
-            state.brain, state.play, play_key, self.settings.rollout
-        )
+        keys = self.keys(state.seed, state.updates)[0]
+        return self.learn(state, self._collect(state.brain, state.play, keys), pause)
+
+    def learn(
+        self, state: TrainState, rollout: Rollout, pause: Array
+    ) -> tuple[TrainState, Summary]:
+        play, rows, last_value, finished = rollout
         steps = state.steps + finished.steps.astype(jnp.uint32)
         bonus, measured = self._manipulation(state, rows, is_logged=steps >= pause)
         batch, scale = self._prepare(state, rows, last_value, bonus)
-        brain, optimiser, terms = self._fit(state, batch, shuffle_key)
+        brain, optimiser, terms = self._fit(state, batch, self.keys(state.seed, state.updates)[1])
+        brain = _rescaled(brain, rows.view)  # only now, so that the replay saw what the rollout saw
         is_sound = jnp.isfinite(terms["gradient_norm"])
         fault = jax.lax.cond(is_sound, lambda: jnp.zeros(3, int), lambda: _find_fault(rows))
         state = TrainState(brain, optimiser, scale, play, state.seed, state.updates + 1, steps)
         return state, Summary(jnp.int32(1), finished, terms, fault, measured)
+
+    def _collect(self, brain: Brain, play: Play, keys: PRNGKeyArray) -> Rollout:
+        if self.everywhere is None:
+            return self.game.collect(brain, play, keys)
+
+        def share(*arguments: Any) -> Rollout:
+            rollout = self.game.collect(*arguments)
+            return rollout._replace(finished=jax.lax.psum(rollout.finished, WORLDS))
+
+        whole, along = PartitionSpec(), [PartitionSpec(*[None] * axis, WORLDS) for axis in range(3)]
+        return jax.shard_map(
+            share,
+            mesh=self.everywhere.mesh,
+            in_specs=(whole, along[0], along[2]),
+            out_specs=Rollout._make([along[0], along[1], along[0], whole]),
+            check_vma=False,
+        )(brain, play, keys)
+
+    def _shared_out(self, tree: Tree, axis: int) -> Tree:
+        if self.everywhere is None:
+            return tree
+        along = NamedSharding(self.everywhere.mesh, PartitionSpec(*[None] * axis, WORLDS))
+        return jax.lax.with_sharding_constraint(tree, along)
 
     def _manipulation(self, state: TrainState, rows: Row, is_logged: Array) -> tuple[Any, Any]:
         """The intrinsic reward, and a sum and a count for the log. Measured only when needed."""
@@ -166,7 +211,8 @@ class Learner:
             # Neighbouring sequences come from different worlds, so a slice is as good as a shuffle.
             take = partial(jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
             minibatch = Batch(
-                jax.tree.map(take, batch.carry), *jax.tree.map(partial(take, axis=1), series)
+                self._shared_out(jax.tree.map(take, batch.carry), axis=0),
+                *self._shared_out(jax.tree.map(partial(take, axis=1), series), axis=1),
             )
             gradient, terms = jax.grad(loss, has_aux=True)(
                 brain, self.game.team, minibatch, settings, entropy_weight
@@ -178,6 +224,13 @@ class Learner:
         order = jnp.argsort(jax.random.bits(key, (settings.epochs, settings.minibatches))).ravel()
         (brain, optimiser), terms = jax.lax.scan(descend, (state.brain, state.optimiser), order)
         return brain, optimiser, jax.tree.map(jnp.mean, terms)
+
+
+def _rescaled(brain: Brain, seen: Any) -> Brain:
+    if brain.scaling is None:
+        return brain
+    scaling = brain.scaling.including(seen.observation, seen.alive)
+    return eqx.tree_at(lambda brain: brain.scaling, brain, scaling)
 
 
 def _falling(start: float, final_share: float, progress: Array) -> Array:

@@ -8,7 +8,8 @@ from heedful.brain import Brain
 from heedful.counterfactual import Alternatives, Effects, count_words, effects
 from heedful.methods import Message
 from heedful.rollout import Row
-from heedful.team import Carry, Team
+from heedful.team import Team
+from heedful.turns import Carry
 
 MOST_NATS = 1.0
 

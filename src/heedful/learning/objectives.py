@@ -8,10 +8,11 @@ from jaxtyping import Array, Float
 
 from heedful.brain import Brain, Percept
 from heedful.distributions import Categorical
-from heedful.learning.returns import masked_mean
 from heedful.rollout import Row
+from heedful.scaling import masked_mean
 from heedful.settings import TrainSettings
-from heedful.team import Carry, Outcome, Team
+from heedful.team import Team
+from heedful.turns import Carry, Outcome
 
 
 class Batch(NamedTuple):

@@ -1,7 +1,5 @@
 """What a rollout's rewards are worth. Time is the first axis throughout."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -59,34 +57,3 @@ def share(rewards: Array, acts: Bool[Array, "... agents"], fraction: float) -> A
     """Mix each agent's own reward with the mean of those that acted."""
     mean = rewards.sum(-1, keepdims=True) / jnp.maximum(acts.sum(-1, keepdims=True), 1)
     return (1 - fraction) * rewards + fraction * mean
-
-
-def masked_mean(values: Array, mask: Array) -> Float[Array, ""]:
-    return jnp.where(mask, values, 0).sum() / jnp.maximum(mask.sum(), 1)
-
-
-class Scale(NamedTuple):
-    """A running mean and variance. The critic predicts returns in these units."""
-
-    mean: Array
-    variance: Array
-
-    @classmethod
-    def of(cls, values: Array, mask: Array) -> "Scale":
-        mean = masked_mean(values, mask)
-        return cls(mean, masked_mean(jnp.square(values - mean), mask))
-
-    @property
-    def deviation(self) -> Array:
-        return jnp.sqrt(self.variance) + 1e-4 * jnp.abs(self.mean) + 1e-8
-
-    def towards(self, other: "Scale", rate: Array) -> "Scale":
-        shift = other.mean - self.mean
-        variance = (1 - rate) * (self.variance + rate * shift**2) + rate * other.variance
-        return Scale(self.mean + rate * shift, variance)
-
-    def standardise(self, values: Array) -> Array:
-        return (values - self.mean) / self.deviation
-
-    def restore(self, standard: Array) -> Array:
-        return standard * self.deviation + self.mean

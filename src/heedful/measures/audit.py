@@ -8,10 +8,10 @@ import numpy as np
 
 from heedful.brain import Brain
 from heedful.measures.dependence import dependence
-from heedful.measures.episodes import Episodes
+from heedful.measures.episodes import Episodes, Position
 from heedful.measures.influence import Delayed, Influence, Prober
 from heedful.measures.signalling import Signalling
-from heedful.measures.stage import Stage
+from heedful.measures.stage import Seen, Stage
 from heedful.measures.tapes import SAMPLED_ALTERNATIVES, Tapes
 
 HORIZON = 8
@@ -35,39 +35,44 @@ def audit(episodes: Episodes, brain: Brain, count: int, seed: int) -> dict[str, 
     cost = team.spec.agents**2 * (SAMPLED_ALTERNATIVES if words is None else len(words))
     probes = max(PROBE_BUDGET / cost, 4)
 
-    scores = []
-    for start in stage.scenes(count):
-        score = np.zeros(len(start.running))
+    phase = 0.0
+
+    def measure(position: Position, seen: Seen) -> None:
+        nonlocal phase
         # Steps are picked at a fixed rate, so that every step of every episode weighs the same.
-        phase = rng.random()
-        for scene, seen in stage.play(brain, start):
-            score = np.where(scene.running, seen.score, score)
-            if _is_due(scene.time, probes / tapes.episode_steps, phase):
-                influence.add(scene, rng)
-            if _is_due(scene.time, FORKS / tapes.episode_steps, phase):
-                delayed.add(scene, seen, rng)
-            if signalling:
-                signalling.add(scene, seen)
-        scores.append(score[start.running])
-    intact = np.concatenate(scores)
+        phase = phase if position.time else rng.random()
+        if _is_due(position.time, probes / tapes.episode_steps, phase):
+            influence.add(position, rng)
+        if episodes.can_fork and _is_due(position.time, FORKS / tapes.episode_steps, phase):
+            delayed.add(position, seen, rng)
+        if signalling:
+            signalling.add(position, seen)
+
+    intact = stage.scores(brain, count, on_step=measure)
+    skipped = {}
+    if not episodes.can_fork:
+        skipped["delayed_influence"] = "a PettingZoo environment cannot be forked in mid-episode"
+    if team.method.discrete_bits and not team.spec.is_plain:
+        skipped["signalling"] = "it needs each action to be one discrete choice"
 
     baseline_tapes = Tapes.record(stage, untrained, UNTRAINED_STEPS)
     baseline = Influence(stage, prober, untrained, baseline_tapes)
-    for scene, _ in islice(stage.play(untrained, next(stage.scenes(count))), UNTRAINED_STEPS):
-        if _is_due(scene.time, min(probes, 8) / baseline_tapes.episode_steps, phase=0):
-            baseline.add(scene, rng)
+    for position, _ in islice(stage.play(untrained, next(stage.starts(count))), UNTRAINED_STEPS):
+        if _is_due(position.time, min(probes, 8) / baseline_tapes.episode_steps, phase=0):
+            baseline.add(position, rng)
 
     return {
-        "agents": [f"agent_{index}" for index in range(team.spec.agents)],
+        "agents": list(episodes.game.world.interface.agents),
         "episodes": count,
         "score": float(intact.mean()),
         **influence.findings(),
         "mean_influence": influence.mean,
         "untrained_influence": baseline.mean,
-        "delayed_influence": delayed.findings(),
+        "delayed_influence": delayed.findings() if episodes.can_fork else None,
         "faithfulness": influence.faithfulness,
         "signalling": signalling and signalling.findings(),
         "dependence": dependence(stage, brain, tapes, intact),
+        "skipped": skipped,
     }
 
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from heedful import intervals
 from heedful.brain import Brain
-from heedful.measures.stage import Stage, Tampering
+from heedful.measures.episodes import Tampering
+from heedful.measures.stage import Stage
 from heedful.measures.tapes import Tapes
 
 
@@ -16,13 +17,7 @@ def dependence(stage: Stage, brain: Brain, tapes: Tapes, intact: np.ndarray) -> 
     agents, untouched = stage.team.spec.agents, stage.untouched
 
     def loss(tamper: Callable[[int], Tampering]) -> dict[str, Any]:
-        scores = []
-        for start in stage.scenes(len(intact)):
-            score = np.zeros(len(start.running))
-            for scene, seen in stage.play(brain, start, tamper):
-                score = np.where(scene.running, seen.score, score)
-            scores.append(score[start.running])
-        losses = intact - np.concatenate(scores)
+        losses = intact - stage.scores(brain, len(intact), tamper)
         return {"loss": float(losses.mean()), "ci": intervals.of_mean(losses)}
 
     def without(senders: np.ndarray) -> dict[str, Any]:

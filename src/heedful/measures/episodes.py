@@ -6,20 +6,21 @@ channels give paired episodes.
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, PRNGKeyArray
 
+from heedful.adapters.hosted import HostedWorld
 from heedful.brain import Brain
-from heedful.channels import Channel
-from heedful.core import select, stream
+from heedful.channels import Chain, Mute, Replace
+from heedful.compiler import compiled
+from heedful.core import TimeStep, seeds_of, stream
 from heedful.limits import UsageError
+from heedful.methods import Message
 from heedful.rollout import Game, Play
-from heedful.team import Mode, Outcome, View
+from heedful.turns import Carry, Mode, Outcome, View
 
 EVALUATION_STREAM = np.uint32(2**32 - 1)  # training counts its own up from 0
 
@@ -28,8 +29,24 @@ class Moment(NamedTuple):
     """One step of one episode."""
 
     before: Play
+    key: PRNGKeyArray  # the team's
     outcome: Outcome
     after: Play
+
+
+class Position(NamedTuple):
+    """A batch of episodes about to take a step."""
+
+    keys: PRNGKeyArray
+    time: int
+    play: Play
+    running: Bool[np.ndarray, " episodes"]
+
+
+class Tampering(NamedTuple):
+    muted: Bool[np.ndarray, "episodes receivers senders"]
+    replaced: Bool[np.ndarray, "episodes receivers senders"]
+    messages: Message  # [episodes, rounds, senders]
 
 
 @dataclass(frozen=True)
@@ -42,61 +59,104 @@ class Episodes:
         return "greedy" if self.greedy else "sample"
 
     @property
-    def batch_size(self) -> int:
-        return int(np.clip(2560 // self.game.team.spec.agents, 4, 128))
+    def can_fork(self) -> bool:
+        return not isinstance(self.game.world, HostedWorld)
 
-    def batches(self, count: int, first: int = 0) -> Iterator[np.ndarray]:
-        """Episode numbers. The last batch is filled up, so that nothing compiles twice."""
-        for start in range(first, first + count, self.batch_size):
-            yield np.arange(start, start + self.batch_size, dtype=np.uint32)
+    @property
+    def batch_size(self) -> int:
+        return int(np.clip(2560 // self.game.team.spec.agents, 4, 128 if self.can_fork else 32))
 
     def keys(self, seed: Any, numbers: Any) -> PRNGKeyArray:
         return jax.vmap(jax.random.fold_in, (None, 0))(stream(seed, EVALUATION_STREAM), numbers)
-
-    def begin(self, key: PRNGKeyArray) -> Play:
-        return self.game.begin(jax.random.fold_in(key, 0))
 
     def step_keys(self, key: PRNGKeyArray, time: Any) -> PRNGKeyArray:
         """The team's, then the world's."""
         return jax.random.split(jax.random.fold_in(key, time + 1))
 
+
+class Player:
+    """Plays batches of episodes a step at a time, and gives what `watch` makes of each step.
+
+    It compiles once for any weights and tampering: compiling a world takes longer than playing it.
+    """
+
+    def __init__(
+        self,
+        episodes: Episodes,
+        watch: Callable[[Brain, Moment], Any],
+        size: int | None = None,
+        rendering: bool = False,
+    ):
+        self.episodes, self.team, self._watch = episodes, episodes.game.team, watch
+        self.size, game = size or episodes.batch_size, episodes.game
+        is_hosted = isinstance(game.world, HostedWorld)
+        self.herd = game.world.herd(self.size, rendering) if is_hosted else None  # type: ignore[attr-defined]
+        self._start, self._open = compiled(self._starts), compiled(jax.vmap(game.opened))
+        self._whole = compiled(jax.vmap(self._step, (None, 0, 0, None, 0)))
+        self._first_half = compiled(jax.vmap(self._decide, (None, 0, 0, None, 0)))
+        self._second_half = compiled(jax.vmap(self._settle, (None, 0, 0, 0)))
+
+    def positions(self, seed: int, count: int, first: int = 0) -> Iterator[Position]:
+        """The starts of `count` episodes. The last batch is filled up with ones that do not run."""
+        for start in range(first, first + count, self.size):
+            numbers = np.arange(start, start + self.size, dtype=np.uint32)
+            running = numbers < first + count
+            keys, begun = self._start(np.uint32(seed), numbers)
+            play = self._open(None, self.herd.reset(begun, running)) if self.herd else begun
+            yield Position(keys, 0, play, running)
+
     def step(
-        self, brain: Brain, play: Play, key: PRNGKeyArray, time: Any, channel: Channel | None = None
-    ) -> Moment:
-        team_key, world_key = self.step_keys(key, time)
-        carry, outcome = self.game.team.step(
-            brain, play.carry, View.of(play.now), team_key, self.mode, intervention=channel
+        self, brain: Brain, position: Position, tampering: Tampering | None = None
+    ) -> tuple[Position, Any]:
+        keys, time, play, running = position
+        arguments = brain, play, keys, np.int32(time), tampering
+        if self.herd:
+            decided = self._first_half(*arguments)
+            shown = self.herd.step(decided[-1].decision.action, running)
+            play, watched = self._second_half(brain, play, decided, (None, shown))
+        else:
+            play, watched = self._whole(*arguments)
+        done, watched = jax.tree.map(np.asarray, watched)
+        return Position(keys, time + 1, play, running & ~done), watched
+
+    def play(
+        self, brain: Brain, position: Position, tamper: Callable[[int], Tampering] | None = None
+    ) -> Iterator[tuple[Position, Any]]:
+        """Each step, with the position before it, until every episode has ended."""
+        brain = jax.device_put(brain)
+        while position.running.any():
+            if position.time >= (limit := self.team.spec.max_steps):
+                raise UsageError(f"An episode did not end within the world's max_steps, {limit:,}.")
+            after, watched = self.step(brain, position, tamper(position.time) if tamper else None)
+            yield position, watched
+            position = after
+
+    def _starts(self, seed: Array, numbers: Array) -> tuple[PRNGKeyArray, Any]:
+        keys = self.episodes.keys(seed, numbers)
+        firsts = jax.vmap(jax.random.fold_in, (0, None))(keys, 0)
+        return keys, seeds_of(firsts) if self.herd else jax.vmap(self.episodes.game.begin)(firsts)
+
+    def _decide(
+        self, brain: Brain, play: Play, key: PRNGKeyArray, time: Array, tampering: Tampering | None
+    ) -> tuple[PRNGKeyArray, Carry, Outcome]:
+        keys = self.episodes.step_keys(key, time)
+        channel = None
+        if tampering is not None:
+            channel = Chain(
+                (Replace(tampering.replaced, tampering.messages), Mute(tampering.muted))
+            )
+        view, mode = View.of(play.now), self.episodes.mode
+        return keys, *self.team.step(brain, play.carry, view, keys[0], mode, intervention=channel)
+
+    def _settle(
+        self, brain: Brain, play: Play, decided: tuple[Any, ...], shown: tuple[Any, TimeStep]
+    ) -> tuple[Play, Any]:
+        keys, carry, outcome = decided
+        after = self.episodes.game.moved(play, carry, *shown)
+        return after, (after.now.done, self._watch(brain, Moment(play, keys[0], outcome, after)))
+
+    def _step(self, brain: Brain, play: Play, *rest: Any) -> tuple[Play, Any]:
+        keys, _, outcome = decided = self._decide(brain, play, *rest)
+        return self._settle(
+            brain, play, decided, self.episodes.game.respond(play, outcome, keys[1])
         )
-        return Moment(play, outcome, self.game.advance(play, carry, outcome, world_key))
-
-    def total(
-        self, brain: Brain, keys: PRNGKeyArray, count: Callable[[Moment], Any]
-    ) -> tuple[Any, Bool[Array, " episodes"]]:
-        """Sum `count` over each episode's moments. Also gives which episodes overran."""
-
-        @jax.jit  # traced once, though used twice
-        @partial(jax.vmap, in_axes=(0, 0, None))
-        def step(play: Play, key: PRNGKeyArray, time: Array) -> tuple[Play, Any]:
-            moment = self.step(brain, play, key, time)
-            return moment.after, count(moment)
-
-        def add_step(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            time, play, sums, running = carry
-            play, counts = step(play, keys, time)
-            sums = select(running, jax.tree.map(jnp.add, sums, counts), sums)
-            return time + 1, play, sums, running & ~play.now.done
-
-        def unfinished(carry: tuple[Any, ...]) -> Array:
-            return carry[-1].any() & (carry[0] < self.game.team.spec.max_steps)
-
-        time, play = jnp.int32(0), jax.vmap(self.begin)(keys)
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape), step.eval_shape(play, keys, time)[1])
-        return jax.lax.while_loop(unfinished, add_step, (time, play, zeros, ~play.now.done))[2:]
-
-    def joined(self, results: list[tuple[Any, Any]], count: int) -> Any:
-        """The results of some batches as one, for exactly `count` episodes."""
-        gathered, overran = jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)
-        if overran.any():
-            limit = self.game.team.spec.max_steps
-            raise UsageError(f"An episode did not end within the world's max_steps, {limit:,}.")
-        return gathered

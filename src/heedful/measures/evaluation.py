@@ -1,15 +1,16 @@
 """A team's score, its world's metrics, and how well its attention matches its target."""
 
+from functools import cached_property
 from typing import Any, SupportsFloat
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from heedful.brain import Brain
-from heedful.compiler import compiled
 from heedful.limits import TrainingError
-from heedful.measures.episodes import Episodes, Moment
+from heedful.measures.episodes import Episodes, Moment, Player
 from heedful.rollout import Game
 
 
@@ -17,18 +18,19 @@ class Evaluator:
     """Compiles once, however often it is called."""
 
     def __init__(self, game: Game, greedy: bool):
-        self.game = game
-        self.episodes = episodes = Episodes(game, greedy)
-        self._play = compiled(
-            lambda brain, seed, numbers: episodes.total(
-                brain, episodes.keys(seed, numbers), self._count
-            )
-        )
+        self.game, self._greedy = game, greedy
+
+    @cached_property
+    def _player(self) -> Player:
+        return Player(Episodes(self.game, self._greedy), self._count)
 
     def __call__(self, brain: Brain, count: int, seed: int) -> dict[str, Any]:
-        batches = self.episodes.batches(count)
-        results = [self._play(brain, np.uint32(seed), numbers) for numbers in batches]
-        tallies, counts = self.episodes.joined(results, count)
+        batches = []
+        for start in self._player.positions(seed, count):
+            steps = self._player.play(brain, start)
+            sums = sum(np.where(at.running[:, None], counts, 0.0) for at, counts in steps)
+            batches.append(np.asarray(sums)[start.running])
+        tallies, counts = self._names.unflatten(np.concatenate(batches).T)
         scores = tallies.pop("score").astype(float)
         if not np.isfinite(scores).all():
             episode = np.isfinite(scores).argmin()
@@ -52,11 +54,11 @@ class Evaluator:
             "attention": attention,
         }
 
-    def _count(self, moment: Moment) -> tuple[dict[str, Array], dict[str, Array]]:
+    def _count(self, brain: Brain, moment: Moment) -> Array:
         now, after, outcome = moment.before.now, moment.after.now, moment.outcome
         counts = {
             "steps": jnp.ones(()),
-            "agent_steps": now.alive.sum(),
+            "agent_steps": now.acts.sum(),
             "messages": outcome.sent.sum(),
         }
         target = self.game.target(now, after)
@@ -65,7 +67,9 @@ class Evaluator:
             targeted = target & outcome.packets.arrived[-1]
             counts["attended"], counts["targeted"] = attended.sum(), targeted.sum()
             counts["rightly_attended"] = (attended & targeted).sum()
-        return after.tally(now), counts
+        # As one vector, since each array that leaves compiled code costs as much as a small step.
+        values, self._names = jax.tree.flatten((after.tally(now), counts))
+        return jnp.stack(values, dtype=float)
 
 
 def ratio(part: SupportsFloat, whole: SupportsFloat) -> float | None:

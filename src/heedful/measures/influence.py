@@ -9,31 +9,33 @@ from scipy.special import rel_entr
 from heedful.brain import Brain
 from heedful.compiler import compiled
 from heedful.counterfactual import Alternatives, Effects, effects, has_words
-from heedful.measures.stage import Scene, Seen, Stage
+from heedful.measures.episodes import Position
+from heedful.measures.stage import Seen, Stage
 from heedful.measures.tapes import Tapes
 from heedful.methods import Message
-from heedful.team import View
+from heedful.turns import View
 
 MOST_RANKED_EDGES = 200_000
-SMALLEST_LOG_PROB = -20.0  # an action that only one fork allows would make a divergence infinite
 
 
 class Prober:
-    """Tries every alternative on every edge of a scene. Compiles once for any weights."""
+    """Tries every alternative on every edge of a position. Compiles once for any weights."""
 
     def __init__(self, stage: Stage):
         episodes, team = stage.episodes, stage.team
 
-        def probe(brain: Brain, scene: Scene, alternatives: Alternatives) -> tuple[Effects, Any]:
-            key = episodes.step_keys(scene.keys, scene.time)[0]
-            play, mode = scene.play, episodes.mode
+        def probe(
+            brain: Brain, position: Position, alternatives: Alternatives
+        ) -> tuple[Effects, Any]:
+            key = episodes.step_keys(position.keys, position.time)[0]
+            play, mode = position.play, episodes.mode
             found, real = effects(
                 team, brain, play.carry, View.of(play.now), key, mode, alternatives
             )
             attention = real.heard.attention
             return found, None if attention is None else attention.mean(0)
 
-        axes = (None, Scene(0, None, 0, 0), None if has_words(team) else 0)  # type: ignore[arg-type]
+        axes = (None, Position(0, None, 0, 0), None if has_words(team) else 0)  # type: ignore[arg-type]
         self.probe = compiled(jax.vmap(probe, axes))
 
 
@@ -48,20 +50,20 @@ class Influence:
         self._goal_nats = np.zeros((agents, agents))
         self._ranked = np.zeros((2, 0))
 
-    def add(self, scene: Scene, rng: np.random.Generator) -> None:
-        alternatives = self._words or self._tapes.sampled(rng, len(scene.running))
-        found, attention = jax.device_get(self._prober.probe(self._brain, scene, alternatives))
-        found = jax.tree.map(lambda x: x[scene.running], found)
+    def add(self, position: Position, rng: np.random.Generator) -> None:
+        alternatives = self._words or self._tapes.sampled(rng, len(position.running))
+        found, attention = jax.device_get(self._prober.probe(self._brain, position, alternatives))
+        found = jax.tree.map(lambda x: x[position.running], found)
         self._sums = jax.tree.map(lambda total, x: total + x.sum(0, dtype=float), self._sums, found)
         with_, without = (np.clip(p.astype(float), 1e-6, 1 - 1e-6) for p in found[-2:])
         self._goal_nats += (rel_entr(with_, without) + rel_entr(1 - with_, 1 - without)).sum(0)
         if attention is not None and self._ranked.shape[1] < MOST_RANKED_EDGES:
-            pairs = [attention[scene.running][found.linked], found.influence[found.linked]]
+            pairs = [attention[position.running][found.linked], found.influence[found.linked]]
             self._ranked = np.concatenate([self._ranked, pairs], axis=1)
 
     @property
     def mean(self) -> float:
-        return float(self._sums.influence.sum() / max(self._sums.linked.sum(), 1))
+        return max(float(self._sums.influence.sum() / max(self._sums.linked.sum(), 1)), 0)
 
     @property
     def faithfulness(self) -> float | None:
@@ -75,7 +77,7 @@ class Influence:
         is_discrete = team.method.discrete_bits is not None and not team.channel.noise
 
         def per(total: np.ndarray, count: np.ndarray) -> list[list[float]]:
-            return (total / np.maximum(count, 1)).tolist()
+            return np.maximum(total / np.maximum(count, 1), 0).tolist()
 
         goals = {
             "with_message": per(sums.goal_with, sums.raised),
@@ -98,18 +100,21 @@ class Delayed:
     def __init__(self, stage: Stage, brain: Brain, tapes: Tapes, horizon: int):
         self._stage, self._brain, self._tapes = stage, brain, tapes
         self._nats, self._forks = np.zeros((2, horizon + 1))
+        self._divergence = compiled(lambda own, other: own.kl(other))
 
-    def add(self, scene: Scene, seen: Seen, rng: np.random.Generator) -> None:
-        episodes = np.arange(len(scene.running))
+    def add(self, position: Position, seen: Seen, rng: np.random.Generator) -> None:
+        episodes = np.arange(len(position.running))
         other = self._other_messages(seen.said, rng)
-        eligible = seen.links & _differs(other, seen.said)[:, None] & scene.running[:, None, None]
+        eligible = (
+            seen.links & _differs(other, seen.said)[:, None] & position.running[:, None, None]
+        )
         edge = (eligible * rng.random(eligible.shape)).reshape(len(episodes), -1).argmax(1)
         receiver, sender = np.divmod(edge, eligible.shape[-1])
         followed = eligible[episodes, receiver, sender]
         replaced = np.zeros_like(eligible)
         replaced[episodes, receiver, sender] = True
         tampering = self._stage.untouched._replace(replaced=replaced, messages=other)
-        forks = [scene, scene]
+        forks = [position, position]
         for lag in range(len(self._nats)):
             followed &= forks[0].running & forks[1].running
             if not followed.any():
@@ -118,11 +123,8 @@ class Delayed:
             forks[1], fork = self._stage.step(self._brain, forks[1], None if lag else tampering)
             for side in (real, fork):
                 followed &= (side.alive & ~(side.fresh & (lag > 0)))[episodes, receiver]
-            own, changed = (
-                np.maximum(side.log_probs[episodes, receiver][followed], SMALLEST_LOG_PROB)
-                for side in (real, fork)
-            )
-            self._nats[lag] += np.maximum((np.exp(own) * (own - changed)).sum(-1), 0).sum()
+            nats = np.asarray(self._divergence(real.policy, fork.policy))[episodes, receiver]
+            self._nats[lag] += np.maximum(nats[followed], 0).sum()
             self._forks[lag] += followed.sum()
 
     def findings(self) -> list[float | None]:

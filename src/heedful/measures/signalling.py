@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 from scipy.special import entr
 
-from heedful.measures.stage import Scene, Seen
+from heedful.measures.episodes import Position
+from heedful.measures.stage import Seen
 from heedful.team import Team
 
 MOST_BITS = 8
@@ -27,11 +28,12 @@ class Signalling:
     @staticmethod
     def applies(team: Team) -> bool:
         bits = team.method.discrete_bits
-        return bits is not None and bits <= MOST_BITS and not team.channel.noise
+        is_countable = bits is not None and bits <= MOST_BITS and not team.channel.noise
+        return is_countable and team.spec.is_plain
 
-    def add(self, scene: Scene, seen: Seen) -> None:
+    def add(self, position: Position, seen: Seen) -> None:
         self._actions.append(seen.action)
-        payload, sent = seen.said.payload[:, 0], seen.said.sent[:, 0] & scene.running[:, None]
+        payload, sent = seen.said.payload[:, 0], seen.said.sent[:, 0] & position.running[:, None]
         if self._vocabulary is None:
             word = (payload > 0.5) @ 2 ** np.arange(payload.shape[-1])
         else:

@@ -30,11 +30,11 @@ class Tapes(NamedTuple):
         steps = min(
             max(MOST_VALUES // max(stage.untouched.messages.payload.size, 1), 8), most_steps
         )
-        scene = next(stage.scenes(stage.episodes.batch_size, FIRST_DONOR))
+        position = next(stage.starts(stage.size, FIRST_DONOR))
         living, running, payloads, sents = zip(
             *(
-                (seen.alive & scene.running[:, None], scene.running, *seen.said[:2])
-                for scene, seen in islice(stage.play(brain, scene), steps)
+                (seen.alive & position.running[:, None], position.running, *seen.said[:2])
+                for position, seen in islice(stage.play(brain, position), steps)
             ),
             strict=True,
         )

@@ -13,6 +13,7 @@ from pydantic import Field
 from heedful.core import AnyArray
 from heedful.layers import Linear, Vector, tanh
 from heedful.limits import Width
+from heedful.targets import Target
 
 Weights = dict[str, Any]
 Rounds = Annotated[int, Field(ge=1, le=8)]
@@ -88,7 +89,7 @@ class Method:
         return getattr(self, "rounds", 1)
 
     @property
-    def target_name(self) -> str | None:
+    def target_name(self) -> Target | None:
         return getattr(self, "target", None)
 
     @property

@@ -12,11 +12,12 @@ from heedful.layers import softplus
 from heedful.limits import Weight
 from heedful.methods import Heard
 from heedful.methods.amp import AMP
+from heedful.targets import JOINT_REWARD, Target
 
 
 @dataclass(frozen=True)
 class SAMP(AMP):
-    target: str = "joint_reward"
+    target: Target = JOINT_REWARD
     target_weight: Weight = 1.0
     floor: Annotated[float, Field(ge=0, lt=0.5)] = 0.0  # the weight left to a sender off target
 

@@ -29,7 +29,7 @@ def _who_moves_whom(audit: Audit) -> Iterator[str]:
         )
     else:
         yield "No agent's next action moves noticeably with another's message."
-    delayed = [nats or 0 for nats in audit["delayed_influence"]]
+    delayed = [nats or 0 for nats in audit["delayed_influence"] or [0]]
     if (lag := int(np.argmax(delayed))) and delayed[lag] > max(floor, 2 * delayed[0]):
         yield f"A changed message has its greatest effect {lag} step{'s' * (lag > 1)} later."
     if goals := audit["goals"]:
@@ -86,6 +86,8 @@ def _limits(audit: Audit) -> Iterator[str]:
     linked, raised = (np.array(audit["samples"][name]) for name in ("linked", "raised"))
     if audit["attention_manipulation"] and (few := ((raised < FEW_SAMPLES) & (linked > 0)).sum()):
         yield f"On {few} links, attention manipulation rests on under {FEW_SAMPLES} messages."
+    for measure, reason in audit["skipped"].items():
+        yield f"{measure.replace('_', ' ').capitalize()} was skipped: {reason}."
     yield "Influence and dependence describe this team alone. Other seeds may differ."
 
 

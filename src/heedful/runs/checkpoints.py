@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from heedful.core import Tree
 from heedful.limits import UsageError
 from heedful.runs.files import write_atomically
+from heedful.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 KEPT = 2
@@ -73,6 +74,13 @@ def newest(folder: Path) -> Checkpoint | None:
             pass
         log.warning("%s is damaged, so it is passed over.", path)
     return None
+
+
+def required(run: RunFolder) -> Checkpoint:
+    checkpoint = newest(run.checkpoints)
+    if checkpoint is None:
+        raise UsageError(f"{run.path} has no whole checkpoint. Run its train command again.")
+    return checkpoint
 
 
 def _oldest_first(folder: Path) -> list[Path]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from heedful.interface import Interface
 from heedful.limits import UsageError
 from heedful.recipe import Recipe
 from heedful.runs.files import read_json, require_same, write_atomically, write_json
@@ -26,6 +27,7 @@ class Record(BaseModel):
     settings: Settings
     world_version: int | str
     spec: dict[str, Any]
+    interface: Interface | None = None
     packages: dict[str, str]
 
     @property
@@ -61,7 +63,9 @@ class RunFolder:
             place = ".".join(map(str, error["loc"]))
             raise UsageError(f"{file} is damaged: {place}: {error['msg']}.") from None
 
-    def begin(self, recipe: Recipe, world_version: int | str, spec: dict[str, Any]) -> None:
+    def begin(
+        self, recipe: Recipe, world_version: int | str, spec: dict[str, Any], interface: Interface
+    ) -> None:
         """Record a new run, or check that the one here is the same."""
         if (self.path / RECORD).exists():
             record = self.record()
@@ -76,6 +80,7 @@ class RunFolder:
             settings=recipe.settings,
             world_version=world_version,
             spec=spec,
+            interface=interface,
             packages={name: version(name) for name in PACKAGES},
         )
         write_json(self.path / RECORD, record.model_dump())

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
@@ -74,7 +75,7 @@ class PairWorld(World):
     def signals(self, things: Any, sees: dict[str, Array]) -> Bool[Array, " agents"]:
         """`sees` says, for each layer, whether each agent has one of its things in view."""
 
-    @property
+    @cached_property
     def spec(self) -> Spec:
         state, now = jax.eval_shape(lambda: self.reset(stream(0, 0)))
         attributes = jax.eval_shape(self._attributes, state).shape[1]

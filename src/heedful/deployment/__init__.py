@@ -1,0 +1,1 @@
+"""A trained team without its world: in Python, and as ONNX."""

@@ -1,0 +1,123 @@
+"""`heedful check`: plays a world at random, and says what it found and what is wrong."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from heedful.brain import Brain
+from heedful.core import AnyArray
+from heedful.experiment.assembly import game_of
+from heedful.interface import MASK
+from heedful.measures.episodes import Episodes, Moment, Player
+from heedful.recipe import Recipe
+from heedful.targets import JOINT_REWARD
+
+SECONDS = 20.0
+REPEATED_STEPS = 20
+
+
+class Sample(NamedTuple):
+    """[episodes, agents] at each step."""
+
+    alive: AnyArray
+    reward: AnyArray
+    least: AnyArray  # of the values in an observation
+    most: AnyArray
+    fingerprint: AnyArray
+    is_stuck: AnyArray
+
+
+def check(recipe: Recipe) -> dict[str, Any]:
+    game = game_of(recipe)
+    world, spec, interface = game.world, game.team.spec, game.world.interface
+    with closing(world):
+        player, brain = Player(Episodes(game, greedy=False), _sample), game.team.build(0)
+        again = list(_play(player, brain, REPEATED_STEPS))  # which also compiles
+        began = time.perf_counter()
+        steps = list(_play(player, brain, spec.max_steps, began + SECONDS))
+        seconds = time.perf_counter() - began
+    running, still_running, samples = jax.tree.map(lambda *each: np.stack(each), *steps)
+    counted = samples.alive & running[..., None]
+    rewards = np.where(running[..., None], samples.reward, 0)
+    ended = ~still_running[-1]
+    problems = []
+    for bad, what in (
+        (~np.isfinite(rewards), "got a reward that is not finite"),
+        (counted & ~np.isfinite(samples.fingerprint), "saw a value that is not finite"),
+        (counted & samples.is_stuck, "had no legal action"),
+    ):
+        if bad.any():
+            step, _, agent = np.argwhere(bad)[0]
+            problems.append(f"{interface.agents[agent]} {what} at step {step + 1}.")
+    repeats = zip(again, steps, strict=False)
+    if not all(np.array_equal(a[2].fingerprint, b[2].fingerprint, True) for a, b in repeats):
+        problems.append(
+            "The same seed and actions gave different episodes. Draw all randomness from the seed"
+            " that reset gets, or runs cannot be repeated and an audit's episodes are not paired."
+        )
+    if len(steps) == spec.max_steps and not ended.all():
+        problems.append(f"An episode did not end within {spec.max_steps:,} steps.")
+    notes = []
+    if not ended.any() and len(steps) < spec.max_steps:
+        notes.append(f"No episode ended in {len(steps):,} steps. Evaluation needs episodes to end.")
+    if not rewards.any():
+        notes.append("Random play earned no reward, so training may have nothing to learn from.")
+    if not ((rewards > 0).sum(-1) > 1).any() and not world.preview.targets:
+        notes.append(
+            "No two agents had a positive reward at once, so the joint-reward matrix may teach"
+            " samp little. Give it a method.target, or use a method that needs none."
+        )
+    roles = [interface.role(agent) for agent in range(spec.agents)]
+    return {
+        "world": recipe.world,
+        "kind": world.kind,
+        "agents": list(interface.agents),
+        "observation_spaces": [str(role.observation) for role in roles],
+        "action_spaces": [str(role.action) for role in roles],
+        "action_masks": MASK in interface.cues,
+        "targets": [*world.preview.targets, JOINT_REWARD],
+        "observation_range": _range(samples.least[counted], samples.most[counted]),
+        "reward_range": _range(rewards[running], rewards[running]),
+        "episode_steps": _mean(running.sum(0)[ended]),
+        "score": _mean(rewards.sum((0, 2))[ended]),
+        "steps_per_second": float(running.sum() / seconds),
+        "problems": problems,
+        "notes": notes,
+    }
+
+
+def _play(
+    player: Player, brain: Brain, most: int, deadline: float = np.inf
+) -> Iterator[tuple[np.ndarray, np.ndarray, Sample]]:
+    position, brain = next(player.positions(0, player.size)), jax.device_put(brain)
+    while position.running.any() and position.time < most and time.perf_counter() < deadline:
+        before = position.running
+        position, sample = player.step(brain, position)
+        yield before, position.running, sample
+
+
+def _sample(brain: Brain, moment: Moment) -> Sample:
+    now, after = moment.before.now, moment.after.now
+    seen = now.observation
+    return Sample(
+        alive=now.alive,
+        reward=jnp.where(now.alive | after.alive, after.reward, 0),
+        least=seen.min(1),
+        most=seen.max(1),
+        fingerprint=seen @ jnp.linspace(1, 2, seen.shape[1]),
+        is_stuck=jnp.zeros_like(now.alive) if now.action_mask is None else ~now.action_mask.any(1),
+    )
+
+
+def _range(least: np.ndarray, most: np.ndarray) -> list[float] | None:
+    is_known = least.size and np.isfinite([least, most]).all()
+    return [float(least.min()), float(most.max())] if is_known else None
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if values.size and np.isfinite(values).all() else None

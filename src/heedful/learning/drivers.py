@@ -1,0 +1,150 @@
+"""What runs a learner from Python: compiled whole, or around environments in other processes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from heedful.adapters.hosted import HostedWorld
+from heedful.brain import Brain
+from heedful.compiler import compiled
+from heedful.core import TimeStep, seeds_of
+from heedful.learning.learner import Learner, Summary, TrainState
+from heedful.rollout import Finished, Play, Row, restarted
+from heedful.runs.checkpoints import Checkpoint
+from heedful.turns import Carry, Outcome
+
+Results = list[tuple[TrainState, Summary]]
+
+
+class CompiledDriver:
+    """For a world in JAX. Several seeds train together, under `vmap`."""
+
+    def __init__(self, learner: Learner):
+        self._learner, self._start = learner, compiled(learner.start)
+
+    def begin(self, brain: Brain, seed: int, checkpoint: Checkpoint | None) -> TrainState:
+        if checkpoint:
+            return checkpoint.restore(self._start.eval_shape(brain, np.uint32(seed)))
+        return self._start(brain, np.uint32(seed))
+
+    def compile(self, states: list[TrainState]) -> None:
+        def run(states: list[TrainState], stops: Any, dials: Any) -> Results:
+            if len(states) == 1:  # under `vmap`, a reset would be computed on every step
+                return [self._learner.run_until(states[0], stops[0], dials)]
+            stacked = jax.tree.map(lambda *each: jnp.stack(each), *states)
+            results = jax.vmap(self._learner.run_until, (0, 0, None))(stacked, stops, dials)
+            return [jax.tree.map(lambda x, i=i: x[i], results) for i in range(len(states))]
+
+        whole = self._learner.everywhere
+        self._run = (
+            compiled(run, in_shardings=whole, out_shardings=whole) if whole else compiled(run)
+        )
+        stops = np.zeros(len(states), np.uint32)
+        self._run = self._run.lower(self._placed(states), stops, self._learner.dials).compile()
+
+    def run_until(self, states: list[TrainState], stops: list[int]) -> Results:
+        return self._run(self._placed(states), np.array(stops, np.uint32), self._learner.dials)
+
+    def _placed(self, states: list[TrainState]) -> list[TrainState]:
+        return jax.device_put(states, self._learner.everywhere)
+
+
+class HostedDriver:
+    """For PettingZoo: the same rollout and update, with Python between the halves of each step."""
+
+    def __init__(self, learner: Learner, world: HostedWorld):
+        self._learner, self._game = learner, learner.game
+        self._herd = world.herd(learner.settings.worlds)
+        self._open, self._plan = compiled(self._opened), compiled(self._planned)
+        self._act, self._settle = compiled(self._acted), compiled(self._settled)
+        self._learn = compiled(self._learned)
+
+    def begin(self, brain: Brain, seed: int, checkpoint: Checkpoint | None) -> TrainState:
+        """An environment cannot be stored, so a resumed run begins new episodes."""
+        updates = int(checkpoint.arrays["updates"]) if checkpoint else 0
+        seeds = np.random.default_rng([seed, updates]).integers(
+            2**31, size=self._learner.settings.worlds
+        )
+        state = self._open(brain, np.uint32(seed), self._herd.reset(seeds))
+        if checkpoint is None:
+            return state
+        return checkpoint.restore(state._replace(play=None))._replace(play=state.play)
+
+    def compile(self, states: list[TrainState]) -> None:
+        """Ahead of time, so that compiling is not timed as training."""
+        (state,) = states
+        brain, play, time, length = (
+            state.brain,
+            state.play,
+            np.int32(0),
+            self._learner.settings.rollout,
+        )
+        keys, _ = self._plan(state.seed, state.updates)
+        decided = self._act(brain, play, keys, time)
+        shown = jax.tree.map(
+            lambda x: np.stack([x] * len(play.now.reward)), self._game.world.preview
+        )
+        steps = _stacked([self._settle(play, keys, time, decided, shown)[1]] * length)
+        self._learn(state, play, keys, steps, np.uint32(0), self._learner.dials)
+
+    def run_until(self, states: list[TrainState], stops: list[int]) -> Results:
+        (state,), (stop,), total = states, stops, None
+        while total is None or (int(state.steps) < stop and not total.fault[0]):
+            collected = self.collect(state)
+            state, summary = self._learn(state, *collected, np.uint32(stop), self._learner.dials)
+            summary = jax.device_get(summary)
+            total = summary if total is None else jax.tree.map(np.add, total, summary)
+        return [(state, total)]
+
+    def collect(self, state: TrainState) -> tuple[Play, PRNGKeyArray, tuple[Row, Finished]]:
+        keys, seeds = self._plan(state.seed, state.updates)
+        play, steps = state.play, []
+        for time, fresh_seeds in enumerate(np.asarray(seeds)):
+            decided = self._act(state.brain, play, keys, np.int32(time))
+            over = np.asarray(play.now.truncated)
+            shown = self._herd.step(decided[1].decision.action, ~over, fresh_seeds)
+            play, step = self._settle(play, keys, np.int32(time), decided, shown)
+            steps.append(step)
+        return play, keys, _stacked(steps)
+
+    def _opened(self, brain: Brain, seed: Any, shown: TimeStep) -> TrainState:
+        return self._learner.start(brain, seed, jax.vmap(self._game.opened)(None, shown))
+
+    def _planned(self, seed: Any, updates: Any) -> tuple[PRNGKeyArray, Any]:
+        keys = self._learner.keys(seed, updates)[0]
+        return keys, seeds_of(keys[:-1, 1])
+
+    def _acted(self, brain: Brain, play: Play, keys: PRNGKeyArray, time: Any) -> Any:
+        carry, outcome = jax.vmap(self._game.act, (None, 0, 0))(brain, play, keys[time, 0])
+        return carry, outcome._replace(sent=None, packets=None, heard=None)
+
+    def _settled(
+        self, play: Play, keys: PRNGKeyArray, time: Any, decided: tuple[Carry, Outcome], shown: Any
+    ) -> tuple[Play, tuple[Row, Finished]]:
+        game, (carry, outcome) = self._game, decided
+        after = jax.vmap(game.moved)(play, carry, None, shown)
+        row = jax.vmap(game.record)(play, keys[time, 0], outcome, after.now)
+        after, finished = restarted(play, after, lambda: jax.vmap(game.opened)(None, shown))
+        return after, (row._replace(key=None), finished)
+
+    def _learned(
+        self, state: TrainState, play: Play, keys: PRNGKeyArray, steps: Any, pause: Any, dials: Any
+    ) -> tuple[TrainState, Summary]:
+        rows, finished = steps
+        rows = rows._replace(key=keys[:-1, 0])
+        rollout = self._game.closed(state.brain, play, keys[-1, 0], rows, finished)
+        return self._learner.dialled(dials).learn(state, rollout, pause)
+
+
+def driver_of(learner: Learner) -> CompiledDriver | HostedDriver:
+    world = learner.game.world
+    return (
+        HostedDriver(learner, world) if isinstance(world, HostedWorld) else CompiledDriver(learner)
+    )
+
+
+def _stacked(steps: list[Any]) -> Any:
+    return jax.tree.map(lambda *each: np.stack(each), *steps)

@@ -1,0 +1,77 @@
+"""Running means and variances: of the critic's returns, and of each value that an agent sees."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from heedful.core import AnyArray
+
+MOST_DEVIATIONS = 8.0
+
+
+def masked_mean(values: Array, mask: Array, axis: int | None = None) -> Array:
+    return jnp.where(mask, values, 0).sum(axis) / jnp.maximum(mask.sum(axis), 1)
+
+
+def row_of(table: AnyArray, name: Int[Array, ""]) -> Array:
+    """An agent's row, in a table that has one for each or one for all."""
+    return jnp.asarray(table)[name if len(table) > 1 else 0]
+
+
+class Scale(NamedTuple):
+    mean: AnyArray
+    variance: AnyArray
+
+    @classmethod
+    def of(cls, values: Array, mask: Array, axis: Any = None) -> "Scale":
+        """Over everything or, with `axis=0`, over the first axis."""
+        mean = masked_mean(values, mask, axis)
+        apart = values - jnp.broadcast_to(mean, values.shape)
+        return cls(mean, masked_mean(jnp.square(apart), mask, axis))
+
+    @property
+    def deviation(self) -> Array:
+        return jnp.sqrt(self.variance) + 1e-4 * jnp.abs(self.mean) + 1e-8
+
+    def towards(self, other: "Scale", rate: Array) -> "Scale":
+        shift = other.mean - self.mean
+        variance = (1 - rate) * (self.variance + rate * shift**2) + rate * other.variance
+        return Scale(self.mean + rate * shift, variance)
+
+    def standardise(self, values: Array) -> Array:
+        return (values - self.mean) / self.deviation
+
+    def restore(self, standard: Array) -> Array:
+        return standard * self.deviation + self.mean
+
+
+class Scaling(NamedTuple):
+    """Standardises observations, with a row for each agent or one for all. It is never trained."""
+
+    scale: Scale  # [rows, values]
+    count: Float[AnyArray, "rows 1"]
+
+    @classmethod
+    def blank(cls, rows: int, values: int) -> "Scaling":
+        mean, variance = np.zeros((2, rows, values), np.float32)
+        return cls(Scale(mean, variance), np.zeros((rows, 1), np.float32))
+
+    def __call__(self, observation: Float[Array, " values"], name: Int[Array, ""]) -> Array:
+        scale = jax.lax.stop_gradient(self.scale)
+        # A value that has never varied is left at its size, in case it does.
+        gain = jnp.where(scale.variance > 0, 1 / scale.deviation, 1)
+        standard = (observation - row_of(scale.mean, name)) * row_of(gain, name)
+        return standard.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
+
+    def including(
+        self, observations: Float[Array, "... agents values"], alive: Bool[Array, "... agents"]
+    ) -> "Scaling":
+        """For a whole team's scaling, so perhaps with an axis of agents in front of the rows."""
+        seen = observations.reshape(-1, *self.scale.mean.shape)
+        counted = alive.reshape(-1, *self.count.shape)
+        count = self.count + counted.sum(0)
+        rate = counted.sum(0) / jnp.maximum(count, 1)
+        return Scaling(self.scale.towards(Scale.of(seen, counted, axis=0), rate), count)

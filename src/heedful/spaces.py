@@ -1,0 +1,129 @@
+"""An environment's observation or action space as plain data, which a run can store as JSON.
+
+Functions that take `xp` work with NumPy and with `jax.numpy` alike.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+
+from heedful.limits import UsageError
+
+Bounds = tuple[float | None, ...]
+
+
+@dataclass(frozen=True)
+class Space:
+    """An array of real or of discrete values, or a tuple or a dict of spaces."""
+
+    kind: Literal["real", "discrete", "tuple", "dict"]
+    shape: tuple[int, ...] = ()
+    dtype: str = "float32"
+    #: For each value, inclusive, and None where there is no bound. Real observations keep none.
+    low: Bounds = ()
+    high: Bounds = ()
+    parts: tuple[tuple[str | int, "Space"], ...] = ()
+
+    @classmethod
+    def of(cls, space: Any, is_action: bool) -> "Space":
+        """From Gymnasium's or JaxMARL's, whose classes have the same names."""
+        names = {base.__name__ for base in type(space).__mro__}
+        if names & {"Dict", "Tuple"}:
+            keys = sorted(space.spaces, key=str) if "Dict" in names else range(len(space.spaces))
+            parts = tuple((key, cls.of(space.spaces[key], is_action)) for key in keys)
+            return cls("dict" if "Dict" in names else "tuple", parts=parts)
+        if not names & {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}:
+            raise UsageError(f"a {type(space).__name__} space has no fixed size")
+        shape, dtype = tuple(map(int, np.ravel(space.shape))), np.dtype(space.dtype).name
+        if names & {"Box", "MultiBinary"} and not is_action:
+            return cls("real", shape, dtype)
+        if "Box" in names:
+            return cls("real", shape, dtype, _bounds(space.low, shape), _bounds(space.high, shape))
+        sizes = (getattr(space, name, None) for name in ("nvec", "num_categories", "n"))
+        options = 2 if "MultiBinary" in names else next(n for n in sizes if n is not None)
+        low = np.asarray(getattr(space, "start", 0), int)
+        return cls("discrete", shape, dtype, _bounds(low, shape), _bounds(low + options - 1, shape))
+
+    def __str__(self) -> str:
+        if self.kind in ("tuple", "dict"):
+            named = (f"{key}: " * (self.kind == "dict") + str(part) for key, part in self.parts)
+            return f"({', '.join(named)})"
+        if self.kind == "discrete":
+            return f"one of {' x '.join(map(str, self.options))}"
+        return f"{' x '.join(map(str, self.shape or (1,)))} real"
+
+    def leaves(self, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], "Space"]]:
+        """The arrays inside, each with the keys that lead to it, in the order of a flat vector."""
+        if self.kind in ("real", "discrete"):
+            yield path, self
+        for key, part in self.parts:
+            yield from part.leaves((*path, key))
+
+    @cached_property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def options(self) -> np.ndarray:
+        return (np.array(self.high, float) - np.array(self.low, float) + 1).astype(int)
+
+    @cached_property
+    def size(self) -> int:
+        """Of an encoded observation."""
+        return sum(
+            int(leaf.options.sum()) if leaf.kind == "discrete" else leaf.values
+            for _, leaf in self.leaves()
+        )
+
+    def encode(self, value: Any, xp: Any = np) -> Any:
+        """An observation as a flat vector, with discrete values one-hot."""
+        if self.parts:
+            return xp.concatenate([part.encode(_part(value, key), xp) for key, part in self.parts])
+        if isinstance(value, dict):
+            raise UsageError(f"it is a dict, but the declared shape is {self.shape}")
+        array = xp.asarray(value)
+        if array.size != self.values:
+            raise UsageError(f"its shape is {array.shape}, but the declared shape is {self.shape}")
+        if self.kind == "real":
+            return array.ravel()
+        owner, option = self._one_hot
+        hot = array.ravel()[owner] == option
+        if xp is np and hot.sum() != self.values:
+            raise UsageError(f"{value} is outside the declared space")
+        return hot
+
+    def decode(self, vector: Any, starts: dict[str, int], xp: Any = np) -> Any:
+        """An action, from a vector in which each kind of value runs on from its `starts`."""
+        if self.parts:
+            parts = {key: part.decode(vector, starts, xp) for key, part in self.parts}
+            return parts if self.kind == "dict" else tuple(parts.values())
+        first = starts[self.kind]
+        starts[self.kind] += self.values
+        values = vector[first : first + self.values].reshape(self.shape)
+        if self.kind == "real" and not self.dtype.startswith("float"):
+            values = xp.round(values)
+        values = values.astype(self.dtype)
+        return values[()] if self.kind == "discrete" else values
+
+    @cached_property
+    def _one_hot(self) -> tuple[np.ndarray, np.ndarray]:
+        owner = np.repeat(np.arange(self.values), self.options)
+        options = zip(self.low, self.options, strict=True)
+        return owner, np.concatenate([int(low or 0) + np.arange(n) for low, n in options])
+
+
+def _bounds(bound: Any, shape: tuple[int, ...]) -> Bounds:
+    flat = np.broadcast_to(np.asarray(bound, float), shape).ravel().tolist()
+    # Environments write "no bound" as infinity, or as the largest float.
+    return tuple(value if abs(value) < 1e30 else None for value in flat)
+
+
+def _part(value: Any, key: str | int) -> Any:
+    try:
+        return value[key]
+    except (KeyError, IndexError, TypeError):
+        raise UsageError(f"it lacks the declared part {key!r}") from None

@@ -1,0 +1,28 @@
+"""The forms that `method.target` takes: a name, a matrix, or a user's function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from heedful.limits import UsageError
+
+JOINT_REWARD = "joint_reward"
+GIVEN = "given"  # the name under which a time step holds what a user's function gave
+Target = str | list[list[bool]]
+#: Takes the observations, [agents, values], and the state. Gives [receivers, senders].
+TargetFunction = Callable[[Any, Any], Any]
+
+
+def is_given(target: Any) -> bool:
+    """Whether a target names code."""
+    return isinstance(target, str) and ":" in target
+
+
+def given_by(function: TargetFunction, observations: Any, state: Any, xp: Any = np) -> Any:
+    target, agents = xp.asarray(function(observations, state)) != 0, len(observations)
+    if target.shape != (agents, agents):
+        raise UsageError(
+            f"The target function gave shape {target.shape}, and must give {(agents, agents)}."
+        )
+    return target

@@ -1,0 +1,154 @@
+"""Taking a team away: as a policy, as ONNX, and as the start of another run."""
+
+import json
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import deploy
+import equinox as eqx
+import jax
+import numpy as np
+import pytest
+import zoo
+from probes import METHODS, SMALL, Secret, converse, lively, team_of
+
+import heedful
+from heedful.compiler import compiled
+from heedful.deployment.export import export
+from heedful.deployment.policy import Policy
+from heedful.experiment import assembly
+from heedful.measures.episodes import Episodes, Player
+from heedful.methods.commnet import CommNet
+from heedful.methods.tarmac import TarMAC
+from heedful.recipe import Recipe
+from heedful.rollout import Game
+from heedful.scaling import Scale
+from heedful.worlds.traffic_junction import TrafficJunction
+
+SHAPES = [
+    {"memory": "gru", "scaling": True},
+    {"memory": "lstm", "shared": False, "scaling": True, "reader": "lstm"},
+    {"names": False, "critic": "separate", "channel": {"bits": 3}},
+]
+
+
+def scaled(team):
+    brain = lively(team)
+    if brain.scaling is None:
+        return brain
+    mean, variance = brain.scaling.scale
+    scaling = brain.scaling._replace(scale=Scale(mean, 0.3 + np.abs(variance)))
+    return eqx.tree_at(lambda brain: brain.scaling, brain, scaling)
+
+
+@pytest.mark.parametrize("method", [*METHODS[1:], TarMAC(rounds=3)], ids=str)
+def test_robots_that_share_only_messages_choose_as_the_team_does(method):
+    world = Secret(secrets=5)
+    team = team_of(world, method, **SHAPES[METHODS.index(method) % 3 if method in METHODS else 0])
+    brain, seen = scaled(team), np.random.default_rng(0).normal(size=(6, 3, 5)).astype("f")
+    export(team, brain, world.interface, "greedy", Path("export"))
+    robots = [deploy.Robot(Path("export"), agent) for agent in range(3)]
+    whole = compiled(lambda brain: converse(team, brain, seen, "greedy"))(brain)
+    for time, rows in enumerate(seen):
+        outputs = deploy.step(robots, [{"observation": row, "signal": row[0] > 0} for row in rows])
+        policy = [output["policy"] for output in outputs]
+        np.testing.assert_allclose(policy, whole.policy.probs[time], atol=1e-4)
+        assert [output["action"][0] for output in outputs] == whole.decision.action[time].tolist()
+
+
+def test_an_export_samples_only_legal_actions_in_the_worlds_own_units():
+    for env in (zoo.Masked, zoo.Odd):
+        game = assembly.game_of(Recipe.named(env, "random", 0).resolved(None, {}))
+        interface, folder = game.world.interface, Path(env.__name__)
+        export(game.team, game.team.build(0), interface, "sample", folder)
+        for index, agent in enumerate(interface.agents):
+            robot = deploy.Robot(folder, index)
+            news = {"action_mask": [0, 1, 1, 1, 1]} if env is zoo.Masked else {}
+            drawn = [robot.run("act", **news)["action"] for _ in range(60)]
+            actions = [interface.decode(index, action) for action in drawn]
+            if env is zoo.Masked:
+                assert set(actions) == set(range(1, env().action_space(agent).n))
+            elif agent != "tuple":  # whose bounds a float32 cannot hold
+                assert all(map(env().action_space(agent).contains, actions))
+
+
+def test_a_method_that_draws_its_own_noise_is_refused():
+    @dataclass(frozen=True)
+    class Noisy(CommNet):
+        def send(self, weights, thought, cues):
+            return heedful.methods.Message(jax.random.normal(cues.key, (self.width,)))
+
+    team = team_of(Secret(), Noisy())
+    with pytest.raises(heedful.UsageError, match=r"must not use `cues.key`"):
+        export(team, team.build(0), Secret().interface, "greedy", Path("export"))
+    assert not Path("export").exists()
+
+
+def test_a_policy_repeats_recorded_episodes_and_forgets_at_a_reset():
+    world = TrafficJunction(arrival_chance=0.9)
+    team = team_of(world, "tarmac", {"delay": 1, "range": 4.0}, memory="gru")
+    brain = lively(team, seed=3)
+
+    def watch(brain, moment):
+        return replace(moment.before.now, metrics={}, targets={}), moment.outcome.decision.action
+
+    player = Player(Episodes(Game(world, team), greedy=True), watch, size=3)
+    steps = [seen for _, seen in player.play(brain, next(player.positions(0, 3)))]
+    policy, names = Policy(team, brain, world.interface, "greedy", 0), world.interface.agents
+    for episode in range(3):
+        policy.reset()
+        for now, actions in jax.tree.map(lambda x, e=episode: x[e], steps):
+            cues = zip(names, now.alive, now.joined, now.distances, strict=True)
+            infos = {a: {"alive": x, "joined": y, "distances": z} for a, x, y, z in cues}
+            chosen = policy.act(dict(zip(names, now.observation, strict=True)), infos)
+            np.testing.assert_array_equal(
+                np.array([*chosen.values()])[now.alive], actions[now.alive]
+            )
+    assert 0.1 < np.mean([actions[now.alive].mean() for now, actions in steps[1:]]) < 0.9
+    with pytest.raises(heedful.UsageError, match="Did you mean agent_1"):
+        policy.act({"agent1": np.zeros(world.spec.observation_size)})
+
+
+@pytest.fixture
+def stored():
+    return shutil.copytree(Path(__file__).parent / "stored" / "format-1", "stored")
+
+
+def test_three_lines_play_a_stored_team(stored):
+    policy, env, rewards = heedful.load(stored).policy(), heedful.parallel_env("switch-riddle"), []
+    for seed in range(300):
+        observations, _ = env.reset(seed=seed)
+        policy.reset()
+        while env.agents:
+            observations, reward, *_ = env.step(policy.act(observations))
+        rewards.append(reward["agent_0"])
+    expected = heedful.load(stored).result["metrics"]["reward_per_agent"]
+    assert np.mean(rewards) == pytest.approx(expected, abs=0.1)
+
+
+def test_a_new_run_starts_from_an_old_ones_weights_and_logs_to_tensorboard(stored, cli):
+    job = ["train", "switch-riddle", f"--start-from={stored}", "--steps=1", "--tensorboard"]
+    sets = [f"--set=train.{s}" for s in ("learning_rate=0", "optimiser=adam", "eval_episodes=2000")]
+    result = json.loads(cli(*job, *sets, "--out=new", "--json")[1])
+    assert result["score"] == heedful.load(stored).evaluate(2000, seed=0)["score"] > 1.5
+    (events,) = Path("new/tensorboard").iterdir()
+    assert b"metrics/reward_per_agent" in events.read_bytes()
+    status, _, errors = cli(*job, "--set=model.width=7", "--out=other")
+    assert status == 2 and "does not fit" in errors and not Path("other").exists()
+
+
+def test_samp_says_when_it_falls_back_and_refuses_a_target_that_cannot_fit(caplog):
+    def train(**settings):
+        return heedful.train(Secret, "samp", steps=1, settings=SMALL | settings, progress=False)
+
+    for target, message in [
+        ([[0, 1], [1, 0]], "3 rows of 3"),
+        (lambda observations: 0, "two arguments"),
+        (lambda observations, state: observations, r"gave shape \(3, 2\), and must give \(3, 3\)"),
+    ]:
+        with pytest.raises(heedful.UsageError, match=message):
+            train(**{"method.target": target})
+    assert "joint-reward" not in caplog.text
+    train()
+    assert "joint-reward" in caplog.text

@@ -1,0 +1,253 @@
+"""Other people's environments."""
+
+import json
+import sys
+from contextlib import closing, redirect_stderr, redirect_stdout
+
+import jax
+import numpy as np
+import psutil
+import pytest
+import zoo
+from gymnasium import spaces
+from pettingzoo import AECEnv
+from pettingzoo.utils import parallel_to_aec
+from probes import LEARNS, SMALL
+from scipy import stats
+
+import heedful
+from heedful.core import stream
+from heedful.distributions import Compound
+from heedful.experiment import assembly
+from heedful.learning.drivers import HostedDriver
+from heedful.recipe import Recipe
+from heedful.spaces import Space
+
+ZOO = zoo.__file__
+
+
+def rollout(env, length, method="il"):
+    """The first world's rows, as the learner gets them."""
+    settings = SMALL | {"train.rollout": length, "train.worlds": 2}
+    learner = assembly.learner_of(Recipe.named(env, method, 0).resolved(None, settings))
+    with closing(learner.game.world):
+        driver = HostedDriver(learner, learner.game.world)
+        rows = driver.collect(driver.begin(learner.game.team.build(0), 0, None))[2][0]
+    return jax.tree.map(lambda x: x[:, 0], rows)
+
+
+def test_row_i_is_agent_i_and_each_step_keeps_its_own_values():
+    rows = rollout(zoo.Dozen, 5)
+    np.testing.assert_array_equal(rows.view.observation[..., 0], np.tile(np.arange(12), (5, 1)))
+    np.testing.assert_array_equal(rows.view.observation[:, 11, 1], np.arange(5))
+    np.testing.assert_array_equal(rows.reward[0], np.arange(12))
+
+
+def test_agents_leave_and_join():
+    rows = rollout(zoo.Shifts, 9)
+
+    def when(flags):
+        return [np.flatnonzero(column).tolist() for column in flags.T]
+
+    assert when(rows.acts) == [[0, 1, 8], [3, 4, 5, 6], [0, 1, 2, 3, 4, 8], [*range(7), 8]]
+    assert when(rows.reward) == when(rows.acts)
+    # Of the agents' last steps, only that of the one that was cut short looks at what follows.
+    assert when(rows.acts & ~rows.continues) == [[1], [6], [], [6]]
+    assert when(rows.view.alive & rows.view.fresh) == [[0, 8], [3], [0, 8], [0, 8]]
+    assert rows.view.alive[5, 2] and not rows.view.links[5, :, 2].any()
+
+
+def test_a_dict_gives_one_vector_in_any_order():
+    parts = [("z", spaces.Discrete(3, start=1)), ("a", spaces.Box(0, 9, (2,)))]
+    for order in (parts, parts[::-1]):
+        space = Space.of(spaces.Dict(order), is_action=False)
+        for value in ({"z": 3, "a": [7, 8]}, {"a": [7, 8], "z": 3}):
+            assert space.encode(value).tolist() == [7, 8, 0, 0, 1]
+    with pytest.raises(heedful.UsageError, match="0 is outside the declared space"):
+        space.encode({"z": 0, "a": [7, 8]})
+
+
+def test_every_kind_of_space_trains_and_plays_once_loaded():
+    heedful.train(zoo.Odd, "commnet", steps=64, settings=SMALL, out="run", progress=False)
+    policy, env = heedful.load("run").policy(), zoo.Odd()
+    chosen = [policy.act(env.reset(seed)[0]) for seed in range(100)]
+    for agent, space in zoo.ODD_SPACES.items():
+        assert all(space.contains(actions[agent]) for actions in chosen)
+    assert {actions["start"] for actions in chosen} == {-5, -4, -3}
+    assert isinstance(chosen[0]["start"], np.int64)
+    assert {actions["box"][0] for actions in chosen} > {10, 10.5}
+
+
+def test_the_chance_of_a_compound_action_is_that_of_the_unclipped_sample():
+    outputs = np.float32([0, 1, 2, 0, 0, 0, 0.9, 5, 3, 0])  # 2 picks of 3; 2 means; 2 spreads
+    legal = np.array([1, 0, 1, 1, 0, 0, 1, 0], bool)
+    policy = Compound.of(np.tile(outputs, (4000, 1)), np.tile(legal, (4000, 1)), 2, 3)
+    actions = np.asarray(policy.sample(jax.random.uniform(stream(0, 0), (4000, 6))))
+    gaussian = stats.norm(0.9, np.exp(policy.log_deviation[0, 0]))
+    assert set(actions[:, 0]) == {0, 2} and not actions[:, 1].any() and actions[:, 2].max() > 2
+    assert stats.kstest(actions[:, 2], gaussian.cdf).pvalue > 0.01
+    expected = actions[:, 0] - np.logaddexp(0, 2) + gaussian.logpdf(actions[:, 2])
+    np.testing.assert_allclose(policy.log_prob(actions), expected, atol=1e-4)
+    assert policy.entropy()[0] == pytest.approx(-expected.mean(), abs=0.03)
+    other = policy._replace(mean=policy.mean + 0.5)
+    exact = 0.5**2 / 2 / gaussian.var()
+    sampled = -np.log(other.beside(policy, stream(0, 1)) / policy.beside(policy, stream(0, 1)))
+    assert policy.kl(other)[0] == pytest.approx(exact, rel=1e-4)
+    assert sampled.mean() == pytest.approx(exact, rel=1e-3)
+
+
+def test_masks_and_padding_hold_everywhere(cli):
+    run = heedful.train(zoo.Masked, "ic3net", steps=200, settings=SMALL, out="run", progress=False)
+    audit = run.audit(episodes=4)
+    assert run.result["score"] == audit["score"] == 8 and audit["agents"] == ["a", "b"]
+    assert audit["delayed_influence"] is None and "forked" in audit["skipped"]["delayed_influence"]
+    policy, env = heedful.load("run").policy(), zoo.Masked()
+    for seed in range(30):
+        env.step(policy.act(*env.reset(seed)))
+    with pytest.raises(heedful.UsageError, match="'action_mask' in each agent's info, and b has"):
+        policy.act(env.reset(0)[0])
+    assert cli("eval", "run")[0] == 2
+
+
+def test_unscaled_values_are_learnt_with_a_users_target_and_the_scaling_is_kept():
+    settings = LEARNS | {"method.target": f"{ZOO}:b_hears_a", "train.eval_episodes": 32}
+    job = {"settings": settings, "progress": False}
+    run = heedful.train(zoo.Whisper, steps=25_000, out="run", **job)
+    assert run.result["score"] > 3e4  # a silent team can get 2e4, and a perfect one 4e4
+    assert run.result["attention"] == {"precision": 1, "recall": 1}
+    loaded = heedful.load("run", world=zoo.Whisper)
+    assert loaded.evaluate()["score"] == run.result["score"]
+    policy = loaded.policy(greedy=True)
+    for secret in (-0.5, 0.5) * 50:  # which would move the scaling, were it not frozen
+        action = policy.act({"a": [1000 + secret], "b": [1000]})["b"]
+        assert action == pytest.approx(5 + secret, abs=0.2)
+
+
+def test_a_stopped_run_goes_on():
+    job = {"steps": 100, "settings": SMALL, "out": "run", "progress": False}
+    first = heedful.train(zoo.Base, "il", **job)
+    log = first.log
+    max(first.path.glob("checkpoints/*")).unlink()
+    steps = [row["steps"] for row in heedful.train(zoo.Base, "il", **job).log]
+    assert steps == sorted(set(steps)) and steps[-1] >= 100
+    assert first.log[: len(log) - 1] == log[:-1]
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        ("raises", 1, 'raise KeyError("my own mistake")'),
+        ("dies", 1, "died, with status 7"),
+        ("shape", 2, "b's observation is wrong: its shape is (5,), but the declared shape is (1,)"),
+        ("nan", 2, "b saw a value that is not finite at step 4"),
+        ("unseeded", 2, "The same seed and actions gave different episodes"),
+    ],
+)
+def test_check_names_the_fault_and_leaves_no_process(cli, fault, status, message):
+    before = set(psutil.Process().children())
+    found, _, errors = cli("check", f"{ZOO}:Faulty", f"--set=world.fault={fault}")
+    assert found == status and message in errors
+    assert set(psutil.Process().children()) <= before
+
+
+def test_training_stops_with_the_users_traceback():
+    before = set(psutil.Process().children())
+    with pytest.raises(heedful.TrainingError, match=r"(?s)zoo.py.*in see.*my own mistake"):
+        heedful.train(zoo.Faulty, "il", settings=SMALL | {"world.fault": "raises"}, progress=False)
+    assert set(psutil.Process().children()) <= before
+
+
+def test_check_says_what_it_found(cli):
+    status, output, _ = cli("check", f"{ZOO}:Masked", "--json")
+    found = json.loads(output)
+    assert status == 0 and found["action_masks"] and found["steps_per_second"] > 0
+    assert found["action_spaces"] == ["one of 3", "one of 5"]
+    assert (found["score"], found["episode_steps"], found["problems"]) == (8, 4, [])
+    assert "one of 4" in cli("check", "predator-prey-toxin", "--set=world.max_steps=3")[1]
+
+
+def test_a_turn_based_environment_is_converted_or_refused():
+    def turns(parallelizable=True):
+        env = zoo.Masked()
+        env.metadata = env.metadata | {"is_parallelizable": parallelizable}
+        turn_based = parallel_to_aec(env)
+        turn_based.metadata["is_parallelizable"] = parallelizable
+        assert isinstance(turn_based, AECEnv)
+        return turn_based
+
+    assert heedful.check(turns)["score"] == 8
+    with pytest.raises(heedful.UsageError, match=r"turn-based.*is_parallelizable"):
+        heedful.check(turns, {"world.parallelizable": False})
+
+
+def test_a_space_with_no_fixed_size_is_refused():
+    class Chat(zoo.Base):
+        def action_space(self, agent):
+            return spaces.Text(9)
+
+    with pytest.raises(heedful.UsageError, match="cannot play a: a Text space has no fixed size"):
+        heedful.check(Chat)
+
+
+@pytest.fixture
+def jaxmarl(capsys):
+    with redirect_stdout(sys.stdout), redirect_stderr(sys.stderr):  # its import resets them
+        return pytest.importorskip("jaxmarl")
+
+
+def test_jaxmarl_keeps_its_last_observation_its_order_and_its_masks(jaxmarl):
+    from jaxmarl.environments import spaces as jax_spaces
+
+    class Count(jaxmarl.environments.MultiAgentEnv):
+        """Agent i sees i and the time, and is paid its action, which must be i % 3."""
+
+        max_steps = 3
+
+        def __init__(self, steps=3):
+            super().__init__(12)
+            self.steps = steps
+            self.observation_spaces = dict.fromkeys(self.agents, jax_spaces.Box(0, 99, (2,)))
+            self.action_spaces = dict.fromkeys(self.agents, jax_spaces.Discrete(3))
+
+        def reset(self, key):
+            return self.get_obs(0), 0
+
+        def get_obs(self, time):
+            seen = {a: jax.numpy.array([i, time]) for i, a in enumerate(self.agents)}
+            return seen | {"world_state": np.zeros(7)}
+
+        def get_avail_actions(self, time):
+            return {a: np.arange(3) == i % 3 for i, a in enumerate(self.agents)}
+
+        def step_env(self, key, time, actions):
+            return (
+                self.get_obs(time + 1),
+                time + 1,
+                actions,
+                {"__all__": time + 1 >= self.steps},
+                {},
+            )
+
+    for steps in (2, 3):
+        world = assembly.world_of(
+            Recipe.named(Count, "il", 0).resolved(None, {"world.steps": steps})
+        )
+        state, now = world.reset(stream(0, 0))
+        for _ in range(steps):
+            state, now = world.step(state, np.arange(12), stream(0, 0))
+        assert now.observation.tolist() == [[index, steps] for index in range(12)]
+        assert now.reward.tolist() == list(range(12))
+        assert (now.terminated, now.truncated) == (steps == 2, steps == 3)
+    assert heedful.check(Count)["score"] == 3 * 4 * (0 + 1 + 2)
+
+
+@jax.numpy_rank_promotion("allow")
+def test_a_real_jaxmarl_environment_with_unequal_agents_trains_and_is_audited(cli, jaxmarl):
+    settings = SMALL | {"world.env_id": "MPE_simple_speaker_listener_v4"}
+    settings |= {"world.action_type": "Continuous", "method.target": np.eye(2)[::-1]}
+    run = heedful.train("jaxmarl:make", steps=200, settings=settings, progress=False)
+    audit = run.audit(episodes=8)
+    assert run.result["episode_steps"] == 26 and audit["agents"] == ["speaker_0", "listener_0"]
+    assert audit["influence"][1][0] > 0 and audit["delayed_influence"][0] > 0
+    status, _, errors = cli("check", "jaxmarl:make", "--set=world.env_id=nothing")
+    assert status == 2 and "nothing is not in registered" in errors

@@ -1,0 +1,32 @@
+"""The examples, run as a reader would run them."""
+
+import runpy
+import sys
+from pathlib import Path
+
+import heedful
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def figures(capsys, name):
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return [float(line.split()[0]) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_own_world(capsys):
+    at_random, trained = figures(capsys, "own_world.py")
+    assert at_random < -15 and trained > -10  # staying still, the best without messages, gets -15
+
+
+def test_own_method(capsys):
+    assert figures(capsys, "own_method.py")[0] > 0.5  # silent cars succeed 28% of the time
+
+
+def test_deploy(capsys, cli, monkeypatch):
+    small = {"train.worlds": 4, "train.minibatches": 2, "train.optimiser": "adam"}
+    heedful.train("grid-predator-prey", steps=1, settings=small, out="run", progress=False)
+    assert cli("export", "run", "--out=export")[0] == 0
+    assert "already holds an export" in cli("export", "run", "--out=export")[2]
+    monkeypatch.setattr(sys, "argv", ["deploy.py", "export", "grid-predator-prey"])
+    assert -3.01 < figures(capsys, "deploy.py")[0] < 0
