@@ -46,7 +46,7 @@ class Forage(heedful.World):
             metrics={"steps_at_food": distance < 0.2},
         )
 
-    def scene(self, state: State) -> heedful.Scene:
+    def scene(self, state: State, now: heedful.TimeStep) -> heedful.Scene:
         """Optional: what the report and the GIF draw."""
         agents = jnp.stack([jnp.full(2, 0.15), state.walker + 1.2])
         food = heedful.Shapes("food", "diamond", GREEN, state.food[None] + 1.2, size=0.1)

@@ -14,6 +14,7 @@ from heedful.experiment import assembly, comparison, inspection, training
 from heedful.limits import UsageError, require
 from heedful.recipe import Recipe
 from heedful.registry import BUILT_IN, Factory, Kind, name_of
+from heedful.report import page
 from heedful.runs.folder import RunFolder
 from heedful.sources import Flat, Tuned
 from heedful.trained import Comparison, Given, Place, Run
@@ -45,6 +46,7 @@ def train(
     total = recipe.settings.train.steps
     with terminal.progress(str(path), progress) as update:
         training.train([job], lambda row: update(row["steps"], total, row["score"]))
+    page.write(path)
     return Run(path, recipe)
 
 

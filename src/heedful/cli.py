@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -85,7 +85,7 @@ def train(
     job: Job | None = None,
     as_json: Json = False,
 ) -> None:
-    """Train one team and evaluate it.
+    """Train one team, evaluate it, and write its report.
 
     Args:
         method: How the agents talk. The default is the world's own, usually samp.
@@ -188,6 +188,49 @@ def audit(
 
 
 @app.command
+def report(folder: Path, /, *, code: Code | None = None, as_json: Json = False) -> None:
+    """Rebuild the report.html of a run or a comparison, finished or not.
+
+    Args:
+        folder: A run's or a comparison's.
+    """
+    from heedful.reporting import rebuild
+
+    def load(run: Path) -> "heedful.Run":
+        _keep_compilations()
+        return (code or Code()).load(run)
+
+    with _quiet():
+        page = rebuild(folder.expanduser(), load)
+    _print({"report": str(page)}, lambda _: print(page), as_json)
+
+
+@app.command
+def render(
+    run: Path,
+    /,
+    *,
+    out: Path,
+    frames: int | None = None,
+    seed: int | None = None,
+    assignments: Assignments = None,
+    code: Code | None = None,
+    as_json: Json = False,
+) -> None:
+    """Write an episode as a GIF.
+
+    Args:
+        run: A run's folder.
+        out: A new file, such as team.gif.
+        frames: At most this many steps. The default is 500.
+        seed: Decides the episode. The default is the one that the report shows.
+    """
+    with _working():
+        path = (code or Code()).load(run).render(out, _settings(assignments), seed, frames)
+    _print({"gif": str(path)}, lambda _: print(path), as_json)
+
+
+@app.command
 def export(
     run: Path,
     /,
@@ -257,11 +300,19 @@ def main(arguments: list[str] | None = None) -> None:
         _fail(f"{error.strerror}. Make room, and the same command continues.", 1)
 
 
-@contextmanager
-def _working() -> Iterator[None]:
+def _working() -> AbstractContextManager[None]:
+    _keep_compilations()
+    return _quiet()
+
+
+def _keep_compilations() -> None:
     from heedful.compiler import keep_compilations
 
     keep_compilations()
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
     # What a user's world prints must not spoil the JSON, even from C or through `sys.__stdout__`.
     output = os.dup(1)
     os.dup2(2, 1)

@@ -169,7 +169,7 @@ class Environment(ABC):
             return units.convert(actions, jnp)
         return actions + units.offset.astype(np.int32).reshape(actions.shape)
 
-    def scene(self, state: Any) -> Scene:
+    def scene(self, state: Any, now: TimeStep) -> Scene:
         """What a state looks like. It is traced, as `step` is."""
         return ring(self.spec.agents)
 

@@ -1,6 +1,7 @@
 """All that decides a run: its world, method, seed and fully resolved settings."""
 
 import inspect
+import shlex
 import traceback
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,7 +12,7 @@ from heedful import registry
 from heedful.limits import MAX_SEED, UsageError
 from heedful.registry import BUILT_IN, Factory, Kind
 from heedful.settings import ChannelSettings, ModelSettings, Settings, TrainSettings
-from heedful.sources import SECTIONS, Flat, Tuned
+from heedful.sources import SECTIONS, Flat, Tuned, as_options
 from heedful.targets import TargetFunction, is_given
 from heedful.validation import schema_of, validated
 
@@ -30,6 +31,7 @@ class Recipe:
     settings: Settings = field(default_factory=Settings)
     #: Outside code that may be run: what the user named or passed, and never what a file names.
     allowed: dict[str, str | Factory] = field(default_factory=dict)
+    options: tuple[str, ...] = field(default=(), compare=False)  # that gave the settings
 
     @classmethod
     def named(cls, world: str | Factory, method: str | Factory | None, seed: int) -> "Recipe":
@@ -53,7 +55,8 @@ class Recipe:
             section: validated(section, self.schema(section), _section(flat, section))
             for section in SECTIONS
         }
-        return replace(self, settings=Settings.model_validate(sections), allowed=allowed)
+        settings, options = Settings.model_validate(sections), tuple(as_options(preset, given))
+        return replace(self, settings=settings, allowed=allowed, options=options)
 
     def changed(self, given: Flat) -> "Recipe":
         sections = self.settings.model_dump()
@@ -111,6 +114,11 @@ class Recipe:
                 "A target function takes two arguments: observations, state."
             ) from None
         return function
+
+    @property
+    def command(self) -> str:
+        words = ["heedful", "train", self.world, f"--method={self.method}", f"--seed={self.seed}"]
+        return shlex.join([*words, *self.options])
 
     @property
     def is_built_in(self) -> bool:

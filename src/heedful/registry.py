@@ -104,6 +104,6 @@ def _import(module: str) -> dict[str, Any]:
     for depth in range(1, len(parts) + 1):
         if not parts[depth - 1] or find_spec(".".join(parts[:depth])) is None:
             raise UsageError(f"There is no module {module!r}. Is it installed?")
-    # These put the streams back afterwards: importing JaxMARL resets them, which silences a notebook.
+    # These restore the streams. Importing JaxMARL resets them, which would silence a notebook.
     with redirect_stdout(sys.stdout), redirect_stderr(sys.stderr):
         return vars(import_module(module))

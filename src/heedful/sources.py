@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from heedful.limits import UsageError, unknown
-from heedful.registry import BUILT_IN
+from heedful.registry import BUILT_IN, name_of
 
 SECTIONS = ("world", "method", "model", "channel", "train")
 WORDS = {"true": True, "false": False, "none": None, "null": None}
@@ -51,6 +51,22 @@ def split_assignment(assignment: str) -> tuple[str, str]:
 
 def from_assignments(assignments: Iterable[str]) -> Flat:
     return flatten({key: parse_value(text) for key, text in map(split_assignment, assignments)})
+
+
+def as_options(preset: str | None, given: Flat) -> list[str]:
+    """The command-line options that would give these settings."""
+    sets = [f"--set={key}={as_text(value)}" for key, value in given.items()]
+    return [f"--preset={preset}"] * bool(preset) + sets
+
+
+def as_text(value: Any) -> str:
+    if callable(value):
+        return name_of("method", value)
+    value = value.tolist() if hasattr(value, "tolist") else value
+    value = (
+        int(value) if isinstance(value, float) and value >= 1000 and value.is_integer() else value
+    )
+    return value if isinstance(value, str) and parse_value(value) == value else repr(value)
 
 
 def from_file(path: str | Path) -> Flat:

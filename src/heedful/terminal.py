@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from rich import box
@@ -13,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Table
 
-from heedful.report.tables import columns, interval, label, number
+from heedful.report.tables import grid, interval, number
 
 QUIET_SECONDS = 10
 WIDEST_MATRIX = 10
@@ -75,25 +76,14 @@ def show_result(result: dict[str, Any]) -> None:
             f"{result['steps']:,} steps at {result['steps_per_second']:,.0f} a second"
         )
     if "run" in result:
-        lines["run"] = result["run"]
+        lines |= {"run": result["run"], "report": str(Path(result["run"], "report.html"))}
     _show_lines(lines)
 
 
 def show_table(table: dict[str, Any]) -> None:
-    metrics = columns(table, "metrics")
-    rows = [
-        [
-            label(row),
-            number(row["score"]),
-            interval(row["ci"]),
-            *(number(row["metrics"].get(name)) for name in metrics),
-            number(row["bits_per_step"]),
-            " ".join(map(number, row["seed_scores"])),
-        ]
-        for row in table["rows"]
-    ]
-    show_grid(["method", "score", "95% interval", *metrics, "bits", "each seed"], rows)
-    print(f"The runs, table.csv and curves.png are in {table['out']}")
+    header, *rows = grid(table)
+    show_grid(header, rows)
+    print(f"The runs, table.csv and report.html are in {table['out']}")
 
 
 def show_audit(audit: dict[str, Any]) -> None:
@@ -158,9 +148,9 @@ def _show_lines(lines: dict[str, str]) -> None:
 
 
 def show_grid(header: list[str], rows: list[list[str]], numeric: bool = True) -> None:
-    grid = Table(box=box.SIMPLE_HEAD, pad_edge=False)
+    drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, name in enumerate(header):
-        grid.add_column(name, justify="right" if index and numeric else "left", overflow="fold")
+        drawn.add_column(name, justify="right" if index and numeric else "left", overflow="fold")
     for row in rows:
-        grid.add_row(*row)
-    console().print(grid)
+        drawn.add_row(*row)
+    console().print(drawn)

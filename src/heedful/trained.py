@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from heedful import sources
+from heedful import reporting, sources
 from heedful.brain import Brain
 from heedful.core import Spec
 from heedful.deployment.export import export
@@ -20,11 +20,14 @@ from heedful.limits import UsageError, require
 from heedful.measures.audit import audit
 from heedful.measures.episodes import Episodes
 from heedful.measures.evaluation import Evaluator
+from heedful.measures.recording import record
 from heedful.recipe import Recipe, checked_seed
-from heedful.report import verdict
+from heedful.report import gif, page, verdict
 from heedful.rollout import Game
 from heedful.runs import checkpoints
+from heedful.runs.files import write_atomically
 from heedful.runs.folder import RunFolder
+from heedful.runs.replays import Replay
 from heedful.sources import Flat
 from heedful.team import Team
 from heedful.turns import Mode
@@ -92,7 +95,45 @@ class Run:
         found["sentences"] = verdict.sentences(found)
         if os.access(self.path, os.W_OK):
             RunFolder(self.path).write("audit", found)
+            for folder in filter(None, [self.path, RunFolder(self.path).comparison]):
+                page.write(folder)
         return found
+
+    def replay(self, settings: Given = None, seed: int | None = None) -> Replay:
+        """An episode: the one that the report shows, unless settings or a seed are given."""
+        folder, is_own = RunFolder(self.path), not settings and seed is None
+        if is_own and (stored := folder.replay()):
+            return stored
+        recipe, rows = self._changed(settings, None, seed), self.log
+        with self._playing(recipe) as (game, brain):
+            episodes = Episodes(game, recipe.settings.train.greedy)
+            replay = record(episodes, brain, recipe.seed, rows[-1]["steps"] if rows else 0)
+        if is_own and os.access(self.path, os.W_OK):
+            replay.save(self.path)
+        return replay
+
+    def render(
+        self, out: Place, settings: Given = None, seed: int | None = None, frames: int | None = None
+    ) -> Path:
+        """Write an episode as a GIF."""
+        path = Path(out).expanduser()
+        if path.suffix.lower() != ".gif" or path.exists():
+            raise UsageError(
+                f"{path} {'exists' if path.exists() else 'is no .gif'}. Choose another --out."
+            )
+        if frames is not None and frames < 1:
+            raise UsageError(f"A GIF needs at least one frame, not {frames}.")
+        content = gif.animated(self.replay(settings, seed), frames)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, content)
+        return path
+
+    def report(self) -> Path:
+        """Rebuild `report.html`."""
+        return reporting.rebuild(self.path, lambda path: self)
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.path)
 
     def policy(self, greedy: bool | None = None, seed: int = 0) -> Policy:
         """The team, to act with. `greedy` defaults to `train.greedy`."""
@@ -104,10 +145,10 @@ class Run:
         return export(*self._deployed(greedy), Path(out).expanduser())
 
     def _deployed(self, greedy: bool | None) -> tuple[Team, Brain, Interface, Mode]:
-        record = RunFolder(self.path).record()
-        team = team_of(self.recipe, Spec(**record.spec))
+        stored = RunFolder(self.path).record()
+        team = team_of(self.recipe, Spec(**stored.spec))
         is_greedy = self.recipe.settings.train.greedy if greedy is None else greedy
-        interface = record.interface or game_of(self.recipe).world.interface
+        interface = stored.interface or game_of(self.recipe).world.interface
         return team, self._brain(team), interface, "greedy" if is_greedy else "sample"
 
     def _changed(self, settings: Given, episodes: int | None, seed: int | None) -> Recipe:
@@ -124,11 +165,11 @@ class Run:
 
     @contextmanager
     def _playing(self, recipe: Recipe) -> Iterator[tuple[Game, Brain]]:
-        record, game, model = RunFolder(self.path).record(), game_of(recipe), recipe.settings.model
-        is_resized = game.team.method.learns and game.team.spec.agents != record.spec["agents"]
+        stored, game, model = RunFolder(self.path).record(), game_of(recipe), recipe.settings.model
+        is_resized = game.team.method.learns and game.team.spec.agents != stored.spec["agents"]
         if is_resized and (model.names or not model.shared):
             raise UsageError("A team can change size only if model.shared and not model.names.")
-        trained_on = record.world_version
+        trained_on = stored.world_version
         if trained_on != game.world.version:
             log.warning(
                 "Trained on version %s of this world, not %s.", trained_on, game.world.version
@@ -154,3 +195,6 @@ class Comparison:
     @property
     def rows(self) -> list[dict[str, Any]]:
         return self.table["rows"]
+
+    def _repr_html_(self) -> str:
+        return page.framed(self.path)

@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from heedful import intervals
-from heedful.experiment.comparison import RECORD
 from heedful.limits import UsageError
 from heedful.runs.files import read_json
-from heedful.runs.folder import RunFolder
+from heedful.runs.folder import COMPARISON, RunFolder
 from heedful.sources import Flat
 
 SILENT = "il"
@@ -41,8 +40,10 @@ def benefit(run: Path, silent: Sequence[Path]) -> dict[str, Any] | None:
 
 def _relatives(run: Path) -> tuple[list[Path], list[list[Path]]]:
     """The seeds of this run's row in its comparison, and those of each silent row."""
-    folder = run.resolve().parent.parent
-    rows = read_json(folder / RECORD)["rows"] if (folder / RECORD).is_file() else []
+    folder = RunFolder(run).comparison
+    if folder is None:
+        return [run], []
+    rows = read_json(folder / COMPARISON)["rows"]
     paths = [(row["method"], [folder / path for path in row["runs"]]) for row in rows]
     own = next((runs for _, runs in paths if run.resolve() in runs), [run])
     return own, [runs for method, runs in paths if method == SILENT]

@@ -1,7 +1,7 @@
 """Many runs in one folder: methods x varied settings x seeds, and their table."""
 
 import itertools
-import re
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -9,18 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from heedful import intervals
 from heedful.experiment import assembly, workers
 from heedful.experiment.training import Job
 from heedful.limits import UsageError, unknown
 from heedful.recipe import Recipe, checked_seed
 from heedful.registry import Factory
-from heedful.report import charts, marl_eval, tables
+from heedful.report import findings, marl_eval, page, tables
 from heedful.runs.files import claimed, read_json, require_same, write_json
-from heedful.runs.folder import FORMAT, RunFolder
-from heedful.sources import Flat
+from heedful.runs.folder import COMPARISON, FORMAT, RunFolder
+from heedful.sources import Flat, as_options, as_text
 
-RECORD = "comparison.json"
 MAX_RUNS = 10_000
 
 
@@ -37,6 +35,7 @@ class Arm:
 class Plan:
     arms: list[Arm]
     seeds: list[int]
+    command: str
 
     @classmethod
     def of(
@@ -72,7 +71,14 @@ class Plan:
                 varied = {key: resolved.flat()[key] for key in varied}
                 arms.append(Arm(resolved, varied, _folder_name(resolved, varied, arms)))
         assembly.explain_target([arm.recipe for arm in arms], given | vary)
-        return cls(arms, [checked_seed(seed) for seed in dict.fromkeys(seeds)])
+        seeds = [checked_seed(seed) for seed in dict.fromkeys(seeds)]
+        words = [
+            *("heedful", "compare", recipes[0].world),
+            f"--methods={','.join(recipe.method for recipe in recipes)}",
+            *(f"--seeds={len(seeds)}", f"--first-seed={seeds[0]}"),
+            *(f"--vary={key}={','.join(map(as_text, values))}" for key, values in vary.items()),
+        ]
+        return cls(arms, seeds, shlex.join([*words, *as_options(preset, given)]))
 
     def flat(self) -> Flat:
         whole: Flat = {"rows": [arm.folder for arm in self.arms], "seeds": self.seeds}
@@ -92,7 +98,12 @@ def compare(
     bytes_each = max(assembly.bytes_needed(each.game.team, each.settings) for each in learners)
     # The slowest methods come last in a table; starting with them leaves no core idle for long.
     jobs = [
-        Job.of(replace(arm.recipe, seed=seed), out / path, tensorboard=tensorboard)
+        Job.of(
+            replace(arm.recipe, seed=seed),
+            out / path,
+            tensorboard=tensorboard,
+            replay=seed == plan.seeds[0] and arm in plan.arms[-page.MOST_REPLAYS :],
+        )
         for arm in reversed(plan.arms)
         for seed, path in zip(plan.seeds, plan.paths(arm), strict=True)
     ]
@@ -107,39 +118,24 @@ def compare(
         ]
         on_progress(sum(done), sum(budgets.values()))
 
-    with claimed(out, RECORD):
-        if (out / RECORD).exists():
-            require_same(out, read_json(out / RECORD)["plan"], plan.flat())
+    with claimed(out, COMPARISON):
+        if (out / COMPARISON).exists():
+            require_same(out, read_json(out / COMPARISON)["plan"], plan.flat())
         rows: list[dict[str, Any]] = [
             {"method": arm.recipe.method, "settings": arm.varied, "runs": plan.paths(arm)}
             for arm in plan.arms
         ]
         record = {"format": FORMAT, "world": plan.arms[0].recipe.world, "seeds": plan.seeds}
-        write_json(out / RECORD, record | {"rows": rows, "plan": plan.flat()})
+        record |= {"command": plan.command, "rows": rows}
+        write_json(out / COMPARISON, record | {"plan": plan.flat()})
         report_progress()
         workers.train_all(jobs, bytes_each, report_progress)
-        table = record | {"rows": [row | _summary(out, row["runs"]) for row in rows]}
+        table = findings.table_of(out)
         write_json(out / "table.json", table)
         tables.write_csv(out / "table.csv", table)
         marl_eval.write(out / "marl-eval.json", out, table)
-        charts.write_curves(out / "curves.png", out, table)
+        page.write(out)
     return table
-
-
-def _summary(out: Path, runs: list[str]) -> dict[str, Any]:
-    results = [RunFolder(out / run).read("result") or {} for run in runs]
-    scores = [result["score"] for result in results]
-    names = [name for name in results[0]["metrics"] if all(name in r["metrics"] for r in results)]
-    seed_metrics = {name: [result["metrics"][name] for result in results] for name in names}
-    return {
-        "score": float(np.mean(scores)),
-        "ci": intervals.of_mean(scores),
-        "seed_scores": scores,
-        "metrics": {name: float(np.mean(values)) for name, values in seed_metrics.items()},
-        "seed_metrics": seed_metrics,
-        "bits_per_step": float(np.mean([result["bits_per_step"] or 0 for result in results])),
-        "steps_per_second": float(np.mean([result["steps_per_second"] for result in results])),
-    }
 
 
 def _takes(recipe: Recipe, key: str) -> bool:
@@ -155,6 +151,6 @@ def _matters(recipe: Recipe, key: str) -> bool:
 
 def _folder_name(recipe: Recipe, varied: Flat, others: list[Arm]) -> str:
     words = [recipe.method.rpartition(":")[2], *(f"{key}={value}" for key, value in varied.items())]
-    name = "_".join(re.sub(r"[^\w.=-]+", "-", word).strip(".") for word in words)[:150]
+    name = "_".join(map(tables.file_name, words))[:150]
     taken = {arm.folder.lower() for arm in others}
     return f"{name}_{len(others)}" if name.lower() in taken else name

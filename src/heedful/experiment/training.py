@@ -13,7 +13,9 @@ from heedful.experiment.assembly import learner_of
 from heedful.learning.drivers import driver_of
 from heedful.learning.learner import FAULTS, Learner, Summary, TrainState
 from heedful.limits import TrainingError
+from heedful.measures.episodes import Episodes
 from heedful.measures.evaluation import Evaluator, ratio
+from heedful.measures.recording import record
 from heedful.recipe import Recipe
 from heedful.report import tensorboard
 from heedful.runs import checkpoints
@@ -33,6 +35,7 @@ class Job:
     out: Path
     start: Checkpoint | None = None  # of `train.start_from`
     tensorboard: bool = False
+    replay: bool = True
 
     @classmethod
     def of(cls, recipe: Recipe, out: Path, **options: Any) -> "Job":
@@ -124,6 +127,9 @@ class _Run:
                 "steps_per_second": ratio(self.steps, self._seconds) or 0.0,
             }
             self._folder.write("result", self._evaluation() | speed)
+        if self._job.replay and self._folder.replay() is None:
+            episodes = Episodes(self._evaluate.game, self._settings.greedy)
+            record(episodes, self._brain, self._job.recipe.seed, self.steps).save(self._job.out)
 
     def _evaluation(self) -> dict[str, Any]:
         return self._evaluate(self._brain, self._settings.eval_episodes, self._job.recipe.seed)

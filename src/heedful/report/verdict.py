@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from heedful.report.tables import interval, number
+from heedful.runs.replays import NOTICEABLE_NATS
 
 Audit = dict[str, Any]
-NOTICEABLE_NATS = 1e-3
 FEW_SAMPLES = 100
 
 
@@ -85,7 +85,7 @@ def _limits(audit: Audit) -> Iterator[str]:
         yield "That interval assumes that this method's seeds vary as much as the silent ones."
     linked, raised = (np.array(audit["samples"][name]) for name in ("linked", "raised"))
     if audit["attention_manipulation"] and (few := ((raised < FEW_SAMPLES) & (linked > 0)).sum()):
-        yield f"On {few} links, attention manipulation rests on under {FEW_SAMPLES} messages."
+        yield f"On {few} link{'s' * int(few > 1)}, attention manipulation rests on under {FEW_SAMPLES} messages."
     for measure, reason in audit["skipped"].items():
         yield f"{measure.replace('_', ' ').capitalize()} was skipped: {reason}."
     yield "Influence and dependence describe this team alone. Other seeds may differ."

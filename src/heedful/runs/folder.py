@@ -12,10 +12,11 @@ from heedful.interface import Interface
 from heedful.limits import UsageError
 from heedful.recipe import Recipe
 from heedful.runs.files import read_json, require_same, write_atomically, write_json
+from heedful.runs.replays import Replay
 from heedful.settings import Settings
 
 FORMAT = 1
-RECORD = "run.json"
+RECORD, COMPARISON = "run.json", "comparison.json"
 PACKAGES = ("heedful", "jax", "jaxlib", "equinox", "optax", "numpy")
 
 
@@ -29,6 +30,7 @@ class Record(BaseModel):
     spec: dict[str, Any]
     interface: Interface | None = None
     packages: dict[str, str]
+    command: str | None = None
 
     @property
     def recipe(self) -> Recipe:
@@ -82,6 +84,7 @@ class RunFolder:
             spec=spec,
             interface=interface,
             packages={name: version(name) for name in PACKAGES},
+            command=recipe.command,
         )
         write_json(self.path / RECORD, record.model_dump())
 
@@ -101,6 +104,18 @@ class RunFolder:
         """Drop the rows after a checkpoint, which resuming will write again."""
         rows = [json.dumps(row) + "\n" for row in self.log() if row["steps"] <= steps]
         write_atomically(self.log_file, "".join(rows))
+
+    def replay(self) -> Replay | None:
+        """The recorded episode, unless training has gone on since."""
+        replay, log = Replay.of(self.path), self.log()
+        is_current = replay and replay.about["trained_steps"] == (log[-1]["steps"] if log else 0)
+        return replay if is_current else None
+
+    @property
+    def comparison(self) -> Path | None:
+        """The folder of the comparison that this run is part of."""
+        folder = self.path.resolve().parent.parent
+        return folder if (folder / COMPARISON).is_file() else None
 
     def read(self, name: str) -> dict[str, Any] | None:
         """A finding, such as the "result", if there is one yet."""

@@ -1,6 +1,7 @@
 """A guard and a forager keep a fort standing and fed (Corcoll et al., 2019)."""
 
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from heedful.limits import Count, EpisodeSteps, Fraction, Weight
+from heedful.scene import GREEN, VERMILION
 from heedful.worlds import grids
 from heedful.worlds.grids import MOVES, Cells
 from heedful.worlds.pair import Events, Layer, PairWorld, Size, ViewWidth
@@ -38,6 +40,13 @@ class DefendTheFort(PairWorld):
     work_reward: Weight = 0.05
 
     goals = ("collect", "defend")
+    looks = MappingProxyType(
+        {
+            "fort": ("square", "#57606A", 0.46),
+            "food": ("square", GREEN, 0.4),
+            "enemy": ("diamond", VERMILION, 0.46),
+        }
+    )
 
     @property
     def fort(self) -> np.ndarray:

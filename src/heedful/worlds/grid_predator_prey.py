@@ -10,6 +10,7 @@ from pydantic import Field
 
 from heedful.core import Spec, TimeStep, World
 from heedful.limits import Agents, EpisodeSteps, UsageError, Weight
+from heedful.scene import GREEN, Scene, Shapes
 from heedful.worlds import grids
 from heedful.worlds.grids import Cells
 
@@ -68,6 +69,11 @@ class GridPredatorPrey(World):
         actions = jnp.where(grids.same(state.at, state.prey)[:, 0], grids.STAY, actions)
         at = grids.move(state.at, actions, self.rules.size)
         return self._look(state._replace(at=at, time=state.time + 1))
+
+    def scene(self, state: State, now: TimeStep) -> Scene:
+        seen = grids.window(state.at, 2 * self.rules.vision + 1)
+        prey = Shapes("prey", "square", GREEN, grids.centres(state.prey), 0.46)
+        return grids.scene(self.rules.size, "predator", state.at, seen, [prey], grids.ACTIONS[:5])
 
     def _look(self, state: State) -> tuple[State, TimeStep]:
         size, predators, vision, max_steps = self.rules

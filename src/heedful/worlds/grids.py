@@ -7,8 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from heedful.scene import BLUE, GLOW, GREY, Scene, Shapes
+
 MOVES = np.array([[-1, 0], [1, 0], [0, -1], [0, 1], [0, 0], [0, 0]], np.int32)
 UP, DOWN, LEFT, RIGHT, STAY, ATTACK = range(6)
+ACTIONS = ("up", "down", "left", "right", "stay", "attack")
 Cells = Int[Array, "... 2"]
 
 
@@ -50,3 +53,26 @@ def outside(cells: Cells, size: int) -> Bool[Array, "..."]:
 def whereabouts(cells: Cells, size: int) -> Float[Array, "agents values"]:
     """Each agent's row and column, one-hot."""
     return jax.nn.one_hot(cells, size).reshape(len(cells), -1)
+
+
+def centres(cells: Cells | np.ndarray) -> Float[Array, "things 2"]:
+    return jnp.asarray(cells).reshape(-1, 2)[:, ::-1] + 0.5
+
+
+def scene(
+    size: int, name: str, at: Cells, seen: Cells, things: list[Shapes], actions: tuple[str, ...]
+) -> Scene:
+    """A ruled grid with its agents, who make room for each other on a shared cell."""
+    marks = np.arange(1, size)[:, None]
+    rules = np.concatenate(
+        [marks * [1, 0, 1, 0] + [0, 0, 0, size], marks * [0, 1, 0, 1] + [0, 0, size, 0]]
+    )
+    viewers = np.arange(len(at)).repeat(seen.shape[1])
+    view = Shapes("in sight", "square", GLOW, centres(seen), seen_by=viewers)
+    together = same(at, at)
+    crowd, turn = together.sum(1), 2 * np.pi * jnp.tril(together).sum(1) / together.sum(1)
+    nudge = 0.22 * (crowd > 1)[:, None] * jnp.stack([jnp.cos(turn), jnp.sin(turn)], axis=1)
+    agents = Shapes(name, "disc", BLUE, centres(at) + nudge, jnp.where(crowd > 1, 0.21, 0.29))
+    return Scene(
+        size, size, agents, (*things, Shapes("", "line", GREY, rules, size / 800), view), actions
+    )

@@ -1,17 +1,20 @@
 """Two agents on a grid under the five pressures of Corcoll et al. (2019), with optional gaze."""
 
 from abc import abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
 from heedful.core import Spec, TimeStep, World, stream
 from heedful.limits import EpisodeSteps
+from heedful.scene import Scene, Shapes
 from heedful.worlds import grids
 from heedful.worlds.grids import MOVES, Cells
 
@@ -56,6 +59,7 @@ class PairWorld(World):
     gaze: bool = False
 
     goals: ClassVar[tuple[str, ...]]
+    looks: ClassVar[Mapping[str, tuple[Any, str, float]]]  # each layer's form, colour and size
 
     @abstractmethod
     def lay_out(self, key: PRNGKeyArray) -> Any:
@@ -101,6 +105,22 @@ class PairWorld(World):
     def seen(self, state: State) -> Int[Array, "agents cells 2"]:
         ahead = jnp.asarray(MOVES)[state.gaze] * (self.view // 2) * self.gaze
         return grids.window(state.at + ahead, self.view)
+
+    def scene(self, state: State, now: TimeStep) -> Scene:
+        things = [
+            Shapes(
+                name,
+                *self.looks[name][:2],
+                grids.centres(cells),
+                self.looks[name][2],
+                True if present is None else present,
+            )
+            for name, (cells, present) in self.layers(state.things).items()
+        ]
+        seen = self.seen(state) if self.limited_vision else np.stack([grids.square(self.size)] * 2)
+        gazes = [f", look {way}" for way in grids.ACTIONS[:DIRECTIONS]] if self.gaze else [""]
+        actions = tuple(deed + gaze for gaze in gazes for deed in grids.ACTIONS)
+        return grids.scene(self.size, "agent", state.at, jnp.asarray(seen), things, actions)
 
     def _attributes(self, state: State) -> Float[Array, "agents values"]:
         own = [self.attributes(state.things), grids.whereabouts(state.at, self.size)]

@@ -12,6 +12,7 @@ from pydantic import Field
 
 from heedful.core import Spec, TimeStep, World
 from heedful.limits import Agents, EpisodeSteps, Fraction, Positive, UsageError
+from heedful.scene import BLUE, GLOW, GREEN, ORANGE, VERMILION, Scene, Shapes
 from heedful.worlds.lanes import cosine, random_words, worlds_last
 from heedful.worlds.rays import Eyes, squared_distances
 
@@ -97,6 +98,32 @@ class PredatorPreyToxin(World):
         )
         state = State(predators, drifters, state.time + 1)
         return state, self._show(state, events)
+
+    def scene(self, state: State, now: TimeStep) -> Scene:
+        at, drifters, eyes = state.predators.position, state.drifters.position, self.eyes
+        everyone = np.arange(self.predators)
+        readings = now.observation[:, :-2].reshape(self.predators, self.rays, -1).max(-1)
+        lengths = self.reach - readings * (self.reach - self.radius)
+        starts = jnp.repeat(at[:, None], self.rays, axis=1)
+        ends = starts + lengths[..., None] * eyes.directions.T[None]
+        rays = jnp.concatenate([starts, ends], axis=-1).reshape(-1, 4)
+        things = (
+            Shapes("catching range", "disc", f"{BLUE}1A", at, self.predation_radius),
+            Shapes("in sight", "disc", GLOW, at, self.reach, seen_by=everyone),
+            Shapes(
+                "ray that hits",
+                "line",
+                ORANGE,
+                rays,
+                0.4,
+                readings.ravel() > 0,
+                everyone.repeat(self.rays),
+            ),
+            Shapes("prey", "disc", GREEN, drifters[: self.prey], self.radius),
+            Shapes("toxin", "diamond", VERMILION, drifters[self.prey :], 1.25 * self.radius),
+        )
+        predators = Shapes("predator", "disc", BLUE, at, self.radius)
+        return Scene(self.size, self.size, predators, things, ("left", "right", "up", "down"))
 
     def summarise(self, means: dict[str, float], score: float) -> dict[str, float]:
         collisions = means["collisions"]

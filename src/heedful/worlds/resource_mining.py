@@ -1,6 +1,7 @@
 """One agent mines coal and the other gold; unloading together pays more (Corcoll et al., 2019)."""
 
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from heedful.limits import Count, EpisodeSteps, Fraction, Weight
+from heedful.scene import ORANGE, PINK, SKY
 from heedful.worlds import grids
 from heedful.worlds.grids import Cells
 from heedful.worlds.pair import Events, Layer, PairWorld, Size
@@ -36,6 +38,14 @@ class ResourceMining(PairWorld):
     joint_reward: Weight = 10.0
 
     goals = ("mine", "unload")
+    looks = MappingProxyType(
+        {
+            "storage": ("square", f"{SKY}66", 0.5),
+            "coal mine": ("square", "#57606A", 0.46),
+            "gold mine": ("square", ORANGE, 0.46),
+            "ore": ("diamond", PINK, 0.42),
+        }
+    )
 
     @property
     def mines(self) -> np.ndarray:

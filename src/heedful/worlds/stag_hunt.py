@@ -1,6 +1,7 @@
 """A hare is a safe meal for one; the stag feeds both, but hurts a lone hunter."""
 
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from heedful.limits import Fraction, Weight
+from heedful.scene import BLACK, GREEN, PINK
 from heedful.worlds import grids
 from heedful.worlds.grids import Cells
 from heedful.worlds.pair import Events, Layer, PairWorld
@@ -27,6 +29,13 @@ class StagHunt(PairWorld):
     injury: Weight = 1.0
 
     goals = ("hare", "stag")
+    looks = MappingProxyType(
+        {
+            "hare 0": ("square", GREEN, 0.33),
+            "hare 1": ("diamond", PINK, 0.36),
+            "stag": ("diamond", BLACK, 0.5),
+        }
+    )
 
     def lay_out(self, key: PRNGKeyArray) -> Things:
         cells = jax.random.randint(key, (3, 2), 0, self.size)

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from pydantic import Field
 
 from heedful.core import Spec, TimeStep, World
+from heedful.scene import GREEN, GREY, SKY, Scene, Shapes, ring
 
 WAIT, ANNOUNCE = range(2)
 
@@ -37,6 +38,23 @@ class SwitchRiddle(World):
         self, state: State, actions: Int[Array, " agents"], key: PRNGKeyArray
     ) -> tuple[State, TimeStep]:
         return self._next_day(state, (state.in_room & (actions == ANNOUNCE)).any(), key)
+
+    def scene(self, state: State, now: TimeStep) -> Scene:
+        cells = ring(self.agents).agents
+        things = (
+            Shapes("room", "square", f"{SKY}66", jnp.full((1, 2), 0.5), 0.13),
+            Shapes("cell", "square", GREY, cells.at, 1.4 * cells.size, ~state.visited),
+            Shapes(
+                "cell of one who has been",
+                "square",
+                GREEN,
+                cells.at,
+                1.4 * cells.size,
+                state.visited,
+            ),
+        )
+        at = jnp.where(state.in_room[:, None], 0.5, cells.at)
+        return Scene(1, 1, cells._replace(name="prisoner", at=at), things, ("wait", "announce"))
 
     def _next_day(
         self, state: State, announced: Array, key: PRNGKeyArray

@@ -13,6 +13,7 @@ from pydantic import Field
 
 from heedful.core import Spec, TimeStep, World
 from heedful.limits import Agents, EpisodeSteps, Fraction, Weight
+from heedful.scene import ORANGE, VERMILION, Scene, Shapes
 from heedful.worlds import grids
 from heedful.worlds.roads import LEVELS
 
@@ -84,6 +85,32 @@ class TrafficJunction(World):
             time=state.time + 1,
         )
         return self._settle(state, joined, exits)
+
+    def scene(self, state: State, now: TimeStep) -> Scene:
+        routes = jnp.asarray(self.map.routes)[state.route]
+        cells = jnp.asarray(self.map.cells)[routes]
+        cars = np.arange(len(routes))
+        # Free slots are parked off the map, each apart, so that they crowd no car.
+        at = jnp.where(state.alive[:, None], cells[cars, state.progress], -9 - cars[:, None])
+        is_ahead = (np.arange(routes.shape[1])[None] > state.progress[:, None]) & (routes >= 0)
+        is_ahead &= state.alive[:, None]
+        things = [
+            Shapes("road", "square", "#E8EBEE", grids.centres(self.map.cells)),
+            Shapes(
+                "its route",
+                "disc",
+                ORANGE,
+                grids.centres(cells),
+                0.1,
+                is_ahead.ravel(),
+                cars.repeat(routes.shape[1]),
+            ),
+            Shapes(
+                "crash", "square", VERMILION, grids.centres(at), 0.5, grids.same(at, at).sum(1) > 1
+            ),
+        ]
+        seen = grids.window(at, 2 * self.vision + 1)
+        return grids.scene(LEVELS[self.level].size, "car", at, seen, things, ("advance", "stay"))
 
     def _arrivals(self, free: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
         """Which slots get a car, and on which route."""
