@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 
@@ -42,3 +43,35 @@ def cli(capsys):
         return status, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if program is None:
+        pytest.skip("Chromium is not on the PATH.")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:  # whose defaults turn background networking off
+        yield playwright.chromium.launch(executable_path=program, args=["--disable-quic"])
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a report. The test fails if it logs an error, opens a dialog or asks for anything."""
+    page, troubles = browser.new_page(), []
+    page.on("console", lambda message: troubles.append(message.text))
+    page.on("pageerror", troubles.append)
+    page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
+
+    def open_(path):
+        url = path.resolve().as_uri()
+        page.on("request", lambda r: r.url == url or r.url[:5] == "data:" or troubles.append(r.url))
+        page.goto(url)
+        if page.locator("#replay").count():
+            page.wait_for_selector("#replay[data-ready]")
+        return page
+
+    yield open_
+    page.close()
+    assert not troubles

@@ -63,6 +63,34 @@ def test_the_table_its_csv_and_its_picture(finished):
     assert len(Image.open(out / "curves.png").getcolors(10**6)) > 10
 
 
+def test_marl_evals_json(finished):
+    out, table = finished
+    algorithms = json.loads((out / "marl-eval.json").read_text())["heedful"][WORLD]
+    assert list(algorithms) == ["il", "commnet channel.drop=0.0", "commnet channel.drop=1.0"]
+    run, log = algorithms["il"]["seed_1"], heedful.load(out / "il/seed-1").log
+    assert list(run) == [*(f"step_{n}" for n in range(1, 51)), "absolute_metrics"]
+    last = {"step_count": log[-1]["steps"], "return": [log[-1]["score"]]}
+    assert run["step_50"] == last | {"named": [log[-1]["metrics"]["named"]]}
+    assert run["absolute_metrics"]["return"] == [table["rows"][1]["seed_scores"][1]]
+
+
+def test_the_page_plays_two_methods_from_one_start(finished, visit):
+    page = visit(finished[0] / "report.html")
+    assert page.locator("#results tbody tr").count() == 4
+    assert page.locator("img[alt='Score by channel.drop']").count() == 1
+    assert page.locator(".method option:checked").all_inner_texts() == [
+        "commnet channel.drop=1.0",
+        "il",
+    ]
+    page.locator(".method").first.select_option(label="commnet channel.drop=0.0")
+    for agent in range(3):
+        page.select_option("#agent", str(agent))
+        first, second = page.locator(".sees p").all_inner_texts()
+        assert first == second in ("0, 1", "1, 0")
+    assert page.locator(".panel").first.locator(".arrow").count() > 0
+    assert "This team is silent" in page.locator(".panel").last.inner_text()
+
+
 def test_a_run_in_a_comparison_equals_the_same_run_alone(finished):
     alone = heedful.train(WORLD, "il", steps=60_000, seed=1, settings=LEARNS, progress=False)
     assert alone.result["score"] == finished[1]["rows"][1]["seed_scores"][1]

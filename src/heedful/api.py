@@ -56,6 +56,7 @@ def compare(
     *,
     seeds: int | Sequence[int] = 3,
     vary: Mapping[str, Sequence[Any]] | None = None,
+    cluster: str | None = None,
     steps: int | None = None,
     preset: str | None = None,
     config: Place | None = None,
@@ -66,6 +67,8 @@ def compare(
     progress: bool = True,
 ) -> Comparison:
     """Train each method with each varied setting and seed, on every core, and tabulate them."""
+    if cluster is not None:
+        require("distributed", "cluster", "A cluster")
     name = name_of("world", world)
     varied = sources.flatten(vary or {})
     for key, values in varied.items():
@@ -82,7 +85,7 @@ def compare(
     is_built_in = all(arm.recipe.is_built_in for arm in plan.arms)
     path = _folder(out, [name, "comparison"], plan.flat(), is_built_in)
     with terminal.progress(str(path), progress) as update:
-        table = comparison.compare(plan, path, update, tensorboard)
+        table = comparison.compare(plan, path, update, tensorboard, cluster)
     return Comparison(path, table | {"out": str(path)})
 
 

@@ -132,7 +132,7 @@ class Brain(Encoder):
             self.reader = DenseReader(width, side, 2 * has_branch, rng)
         cell = {"none": None, "gru": GRU, "lstm": LSTM}[model.memory]
         self.memory = cell(width, rng) if cell else None
-        self.recall = Linear(width, width, rng) if cell else None
+        self.recall = Linear(width, width, rng) if cell and model.recall else None
         self.final = Stack(width, width, model.final_layers, rng)
         self.heads = Linear(width, self.actions + choices + 1, rng, gain=0.01)
         self.goal_layer = Stack(width, width, 1, rng) if spec.goals else None

@@ -107,6 +107,7 @@ def compare(
     seeds: int = 3,
     first_seed: int = 0,
     vary: list[str] | None = None,
+    cluster: str | None = None,
     job: Job | None = None,
     as_json: Json = False,
 ) -> None:
@@ -117,6 +118,7 @@ def compare(
         seeds: How many seeds. The default is 3.
         first_seed: The seed to count from. The default is 0.
         vary: KEY=A,B gives a row for each value. Repeatable.
+        cluster: The address of a Dask scheduler to train on, such as tcp://host:8786.
     """
     from heedful.sources import parse_value, split_assignment
     from heedful.terminal import show_table
@@ -131,6 +133,7 @@ def compare(
             methods,
             seeds=range(first_seed, first_seed + seeds),
             vary=varied,
+            cluster=cluster,
             **(job or Job()).arguments(),
         )
     _print(comparison.table, show_table, as_json)

@@ -12,6 +12,8 @@ CPU_OPTIONS = {
     # JAX 0.10 drops optimisation barriers before it fuses, which makes ray casting 5 times slower.
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
+if jax.__version_info__ < (0, 11):  # its older code generator takes half as long, and runs as fast
+    CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:

@@ -209,8 +209,10 @@ def select(condition: Bool[Array, "..."], chosen: Tree, other: Tree) -> Tree:
 
 
 def stream(seed: ArrayLike, index: ArrayLike) -> PRNGKeyArray:
-    """One of a seed's independent keys. Philox, because Threefry is a slow loop on a CPU."""
-    return jax.random.fold_in(jax.random.key(seed, impl="philox4x32"), index)
+    """One of a seed's independent keys."""
+    # Threefry is a slow loop on a CPU, but JAX 0.10 cannot compile Philox for several devices.
+    generator = "philox4x32" if jax.local_device_count() == 1 else "threefry2x32"
+    return jax.random.fold_in(jax.random.key(seed, impl=generator), index)
 
 
 def seeds_of(keys: PRNGKeyArray) -> Array:

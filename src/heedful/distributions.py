@@ -14,6 +14,11 @@ LEAST_LOG_DEVIATION = -5.0
 COMPARED_SAMPLES = 32
 
 
+def _total(values: Array) -> Array:
+    """Over the last axis. On a CPU, a short reduction is several times slower than its additions."""
+    return sum(jnp.unstack(values, axis=-1)) if values.shape[-1] <= 8 else values.sum(-1)
+
+
 class Categorical(NamedTuple):
     log_probs: Float[Array, "... options"]
 
@@ -42,10 +47,14 @@ class Categorical(NamedTuple):
         return self.log_probs.argmax(-1)
 
     def log_prob(self, option: Int[Array, "..."]) -> Float[Array, "..."]:
-        return (jax.nn.one_hot(option, self.log_probs.shape[-1]) * self.log_probs).sum(-1)
+        return _total(
+            jnp.where(
+                jax.nn.one_hot(option, self.log_probs.shape[-1], dtype=bool), self.log_probs, 0
+            )
+        )
 
     def entropy(self) -> Float[Array, "..."]:
-        return -(self.probs * self.log_probs).sum(-1)
+        return -_total(self.probs * self.log_probs)
 
     def kl(self, other: "Categorical") -> Float[Array, "..."]:
         own, others = (jnp.maximum(side.log_probs, SMALLEST_LOG_PROB) for side in (self, other))

@@ -6,6 +6,7 @@ critic needs an exchange of messages to value it, but its action is dropped and 
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -13,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from heedful import products
 from heedful.brain import Brain
 from heedful.core import Environment, TimeStep, World, select
 from heedful.targets import GIVEN, JOINT_REWARD, TargetFunction, given_by, is_given
@@ -66,6 +68,7 @@ class Game:
     world: Environment
     team: Team
     target_function: TargetFunction | None = None
+    precision: str = "float32"  # of the products in training
 
     def begin(self, key: PRNGKeyArray) -> Play:
         return self.opened(*self._pure.reset(key))
@@ -92,7 +95,9 @@ class Game:
         return None if name is None else now.targets.get(GIVEN if is_given(name) else name)
 
     def act(self, brain: Brain, play: Play, key: PRNGKeyArray) -> tuple[Carry, Outcome]:
-        return self.team.step(brain, play.carry, View.of(play.now), key, "train")
+        step = partial(self.team.step, mode="train")
+        step = step if self.precision == "float32" else products.tuned(step, self.precision)  # type: ignore[assignment]
+        return step(brain, play.carry, View.of(play.now), key)
 
     def record(self, play: Play, key: PRNGKeyArray, outcome: Outcome, after: TimeStep) -> Row:
         now = play.now

@@ -7,6 +7,7 @@ import numpy as np
 # Okabe and Ito's palette, which colour-blind readers can tell apart.
 BLUE, VERMILION, GREEN, PINK = "#0072B2", "#D55E00", "#009E73", "#CC79A7"
 ORANGE, SKY, BLACK, GREY = "#E69F00", "#56B4E9", "#000000", "#D5D9DE"
+YELLOW = "#F0E442"
 GLOW = "#E69F0038"  # for what an agent sees. A colour's last two digits can make it see-through.
 
 

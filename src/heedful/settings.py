@@ -19,6 +19,7 @@ class ModelSettings(Section):
     layers: Annotated[int, Field(ge=1, le=16)] = 1
     final_layers: Annotated[int, Field(ge=0, le=16)] = 0
     memory: Literal["none", "gru", "lstm"] = "none"
+    recall: bool = True
     reader: Literal["dense", "lstm", "branch"] = "dense"
     shared: bool = True
     names: bool = True
@@ -43,6 +44,7 @@ class TrainSettings(Section):
     steps: Annotated[Steps, Field(ge=1)] = 2_000_000
     objective: Literal["ppo", "a2c"] = "ppo"
     optimiser: Literal["adam", "muon"] = "adam"
+    precision: Literal["float32", "bfloat16"] = "float32"
     worlds: Annotated[int, Field(ge=1, le=262_144)] = 128
     rollout: Annotated[int, Field(ge=1, le=8192)] = 32
     epochs: Annotated[int, Field(ge=1, le=100)] = 1

@@ -82,7 +82,7 @@ class Team:
         return Carry(mind, (held,) * self.method.exchanges)
 
     def perceive(self, brain: Brain, view: View) -> Percept:
-        """The part of a step that needs no memory, so that a replay can do all steps at once."""
+        """The part of a step that no message or memory changes."""
         names = jnp.arange(len(view.observation))
         return self._each(Brain.perceive, brain, view.observation, names)
 

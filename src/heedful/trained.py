@@ -104,10 +104,10 @@ class Run:
         folder, is_own = RunFolder(self.path), not settings and seed is None
         if is_own and (stored := folder.replay()):
             return stored
-        recipe, rows = self._changed(settings, None, seed), self.log
+        recipe, steps = self._changed(settings, None, seed), folder.steps
         with self._playing(recipe) as (game, brain):
             episodes = Episodes(game, recipe.settings.train.greedy)
-            replay = record(episodes, brain, recipe.seed, rows[-1]["steps"] if rows else 0)
+            replay = record(episodes, brain, recipe.seed, steps)
         if is_own and os.access(self.path, os.W_OK):
             replay.save(self.path)
         return replay

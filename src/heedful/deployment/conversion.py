@@ -6,7 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Literal
+from jax.extend.core import ClosedJaxpr
+
+from heedful.hoisting import apply, read
 
 OPSET = 21  # older than the converter's default, since robots run old runtimes
 
@@ -35,23 +37,18 @@ def _without_empty_arrays(traced: ClosedJaxpr, *arguments: Any) -> list[Any]:
     jaxpr = traced.jaxpr
     values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))
 
-    def read(variable: Any) -> Any:
-        return variable.val if isinstance(variable, Literal) else values[variable]
-
     for step in jaxpr.eqns:
         shapes: list[Any] = [variable.aval for variable in step.outvars]
-        inputs = [read(variable) for variable in step.invars]
+        inputs = [read(values, variable) for variable in step.invars]
         filled = [value for value in inputs if np.size(value)]
         is_empty_sum = step.primitive.name in ("dot_general", "reduce_sum") and len(filled) < len(
             inputs
         )
         if is_empty_sum or not any(shape.size for shape in shapes):
-            outputs = [np.zeros(shape.shape, shape.dtype) for shape in shapes]
+            outputs: Any = [np.zeros(shape.shape, shape.dtype) for shape in shapes]
         elif step.primitive.name == "optimization_barrier":
             outputs = inputs
         else:
-            inputs = filled if step.primitive.name == "concatenate" else inputs
-            result = step.primitive.bind(*inputs, **step.primitive.get_bind_params(step.params))
-            outputs = result if step.primitive.multiple_results else [result]
+            outputs = apply(step, filled if step.primitive.name == "concatenate" else inputs)
         values.update(zip(step.outvars, outputs, strict=True))
-    return [read(variable) for variable in jaxpr.outvars]
+    return [read(values, variable) for variable in jaxpr.outvars]

@@ -82,7 +82,12 @@ def team_of(recipe: Recipe, spec: Spec) -> Team:
 
 def game_of(recipe: Recipe) -> Game:
     world = world_of(recipe)
-    game = Game(world, team_of(recipe, world.spec), recipe.target_function())
+    game = Game(
+        world,
+        team_of(recipe, world.spec),
+        recipe.target_function(),
+        recipe.settings.train.precision,
+    )
     _check_fit(game, recipe)
     return game
 

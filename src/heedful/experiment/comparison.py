@@ -91,7 +91,11 @@ class Plan:
 
 
 def compare(
-    plan: Plan, out: Path, on_progress: Callable[[int, int], None], tensorboard: bool
+    plan: Plan,
+    out: Path,
+    on_progress: Callable[[int, int], None],
+    tensorboard: bool,
+    cluster: str | None,
 ) -> dict[str, Any]:
     """Finish every run of a plan, and write and give the table."""
     learners = [assembly.learner_of(arm.recipe) for arm in plan.arms]
@@ -110,12 +114,7 @@ def compare(
     budgets = {j.out: j.recipe.settings.train.steps for j in jobs if j.recipe.method != "random"}
 
     def report_progress() -> None:
-        logs = (RunFolder(path).log() for path in budgets)
-        done = [
-            min(log[-1]["steps"], most)
-            for log, most in zip(logs, budgets.values(), strict=True)
-            if log
-        ]
+        done = (min(RunFolder(path).steps, most) for path, most in budgets.items())
         on_progress(sum(done), sum(budgets.values()))
 
     with claimed(out, COMPARISON):
@@ -129,7 +128,12 @@ def compare(
         record |= {"command": plan.command, "rows": rows}
         write_json(out / COMPARISON, record | {"plan": plan.flat()})
         report_progress()
-        workers.train_all(jobs, bytes_each, report_progress)
+        if cluster is None:
+            workers.train_all(jobs, bytes_each, report_progress)
+        else:
+            from heedful.experiment.cluster import train_all  # which needs Dask
+
+            train_all(jobs, cluster, report_progress)
         table = findings.table_of(out)
         write_json(out / "table.json", table)
         tables.write_csv(out / "table.csv", table)

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from heedful.core import World
 from heedful.experiment.assembly import learner_of
 from heedful.learning.drivers import driver_of
 from heedful.learning.learner import FAULTS, Learner, Summary, TrainState
@@ -54,8 +55,10 @@ def train(jobs: Sequence[Job], on_row: Callable[[LogRow], None] = lambda row: No
         evaluate = Evaluator(learner.game, learner.settings.greedy)
         runs = [_Run(job, learner, evaluate, stack) for job in jobs]
         unfinished = [run for run in runs if run.steps < learner.settings.steps]
-        if unfinished and learner.game.team.method.learns:
-            _advance(learner, unfinished, on_row)
+        # Environments in other processes already keep every core busy for one run.
+        size = len(runs) if isinstance(learner.game.world, World) else 1
+        for first in range(0, len(unfinished) * learner.game.team.method.learns, size):
+            _advance(learner, unfinished[first : first + size], on_row)
         for run in runs:
             run.finish()
 

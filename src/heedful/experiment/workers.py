@@ -1,8 +1,10 @@
-"""Runs trainings side by side, one process to a core: XLA gains little from a second core."""
+"""Runs trainings side by side: one process to a core or, on an accelerator, under `vmap`."""
 
 import os
-from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_EXCEPTION, wait
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import jax
@@ -12,6 +14,7 @@ from loky.backend import get_context
 
 from heedful.compiler import keep_compilations
 from heedful.experiment import training
+from heedful.experiment.assembly import memory_limit
 from heedful.experiment.training import Job
 from heedful.processes import serve_until_gone
 
@@ -20,8 +23,8 @@ POLL_SECONDS = 0.5
 
 def train_all(jobs: Sequence[Job], bytes_each: int, on_wait: Callable[[], None]) -> None:
     if jax.default_backend() != "cpu":  # processes would fight over an accelerator's memory
-        for job in jobs:
-            training.train([job], lambda row: on_wait())
+        for group in together(jobs, most=max(memory_limit() // (2 * bytes_each), 1)):
+            training.train(group, lambda row: on_wait())
         return
     fit_in_memory = psutil.virtual_memory().available // (bytes_each + 2**30)
     count = max(1, min(len(jobs), loky.cpu_count(), fit_in_memory))
@@ -31,14 +34,25 @@ def train_all(jobs: Sequence[Job], bytes_each: int, on_wait: Callable[[], None])
         shares.put(cores[index::count])
     pool = loky.ProcessPoolExecutor(count, initializer=_settle, initargs=(shares, os.getpid()))
     try:
-        pending = {pool.submit(training.train, [job]) for job in jobs}
-        while pending:
-            done, pending = wait(pending, POLL_SECONDS, FIRST_EXCEPTION)
-            for future in done:
-                future.result()
-            on_wait()
+        wait_for([pool.submit(training.train, [job]) for job in jobs], on_wait)
     finally:
         pool.shutdown(kill_workers=True)
+
+
+def together(jobs: Sequence[Job], most: int) -> Iterator[list[Job]]:
+    """Groups of at most `most` jobs that differ only in their seeds."""
+    for _, alike in groupby(jobs, lambda job: replace(job.recipe, seed=0)):
+        seeds = list(alike)
+        yield from (seeds[first : first + most] for first in range(0, len(seeds), most))
+
+
+def wait_for(futures: Iterable[Future[None]], on_wait: Callable[[], None]) -> None:
+    pending = set(futures)
+    while pending:
+        done, pending = wait(pending, POLL_SECONDS, FIRST_EXCEPTION)
+        on_wait()
+        for future in done:
+            future.result()
 
 
 def _settle(shares: Any, parent: int) -> None:

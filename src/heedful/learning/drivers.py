@@ -39,14 +39,16 @@ class CompiledDriver:
             return [jax.tree.map(lambda x, i=i: x[i], results) for i in range(len(states))]
 
         whole = self._learner.everywhere
-        self._run = (
+        self.program = (
             compiled(run, in_shardings=whole, out_shardings=whole) if whole else compiled(run)
         )
         stops = np.zeros(len(states), np.uint32)
-        self._run = self._run.lower(self._placed(states), stops, self._learner.dials).compile()
+        self.program = self.program.lower(
+            self._placed(states), stops, self._learner.dials
+        ).compile()
 
     def run_until(self, states: list[TrainState], stops: list[int]) -> Results:
-        return self._run(self._placed(states), np.array(stops, np.uint32), self._learner.dials)
+        return self.program(self._placed(states), np.array(stops, np.uint32), self._learner.dials)
 
     def _placed(self, states: list[TrainState]) -> list[TrainState]:
         return jax.device_put(states, self._learner.everywhere)

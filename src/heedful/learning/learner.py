@@ -12,6 +12,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Int, PRNGKeyArray, UInt32
 
+from heedful import products
 from heedful.brain import Brain
 from heedful.core import Tree, stream
 from heedful.counterfactual import has_words
@@ -206,6 +207,12 @@ class Learner:
         series = jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), batch[1:])
         size = self.sequences // settings.minibatches
 
+        slope = jax.grad(
+            lambda brain, batch: loss(brain, self.game.team, batch, settings, entropy_weight),
+            has_aux=True,
+        )
+        slope = products.tuned(slope, self.game.precision)
+
         def descend(carry: tuple[Brain, Any], index: Array) -> tuple[Any, dict[str, Array]]:
             brain, optimiser = carry
             # Neighbouring sequences come from different worlds, so a slice is as good as a shuffle.
@@ -214,9 +221,7 @@ class Learner:
                 self._shared_out(jax.tree.map(take, batch.carry), axis=0),
                 *self._shared_out(jax.tree.map(partial(take, axis=1), series), axis=1),
             )
-            gradient, terms = jax.grad(loss, has_aux=True)(
-                brain, self.game.team, minibatch, settings, entropy_weight
-            )
+            gradient, terms = slope(brain, minibatch)
             direction, optimiser = self.optimiser.update(gradient, optimiser, brain)
             brain = jax.tree.map(lambda w, d: w + learning_rate * d, brain, direction)
             return (brain, optimiser), terms | {"gradient_norm": optax.tree.norm(gradient)}

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from heedful.brain import Brain, Percept
+from heedful import hoisting
+from heedful.brain import Brain
 from heedful.distributions import Categorical
 from heedful.rollout import Row
 from heedful.scaling import masked_mean
@@ -42,17 +43,13 @@ POLICY_LOSSES = {"ppo": ppo, "a2c": a2c}
 def replay(team: Team, brain: Brain, carry: Carry, rows: Row) -> Outcome:
     """Play rows again with their choices and randomness, so that gradients reach the senders."""
 
-    def step(carry: Carry, inputs: tuple[Row, Percept]) -> tuple[Carry, Outcome]:
-        row, percept = inputs
-        return team.step(
-            brain, carry, row.view, row.key, "train", percept=percept, decision=row.decision
-        )
+    @jax.vmap
+    def step(carry: Carry, row: Row) -> tuple[Carry, Outcome]:
+        return team.step(brain, carry, row.view, row.key, "train", decision=row.decision)
 
-    percepts = jax.vmap(jax.vmap(lambda view: team.perceive(brain, view)))(rows.view)
-    if len(rows.acts) == 1:  # a scan would hide the step from XLA's fusion
-        outcome = jax.vmap(step)(carry, jax.tree.map(lambda x: x[0], (rows, percepts)))[1]
-        return jax.tree.map(lambda x: x[None], outcome)
-    return jax.lax.scan(jax.vmap(step), carry, (rows, percepts))[1]
+    if len(rows.acts) == 1:
+        return jax.tree.map(lambda x: x[None], step(carry, jax.tree.map(lambda x: x[0], rows))[1])
+    return hoisting.scan(step, carry, rows)[1]
 
 
 def loss(

@@ -54,7 +54,7 @@ def curves(folder: Path, table: Table, key: str) -> Figure | None:
     rows = table["rows"][::-1]
     logs = [[_curve(RunFolder(folder / run).log(), key) for run in row["runs"]] for row in rows]
     logs = [[curve for curve in seeds if len(curve)] for seeds in logs]
-    if key != "score" and not any(logs):
+    if not any(logs):
         return None
     axes = _axes("steps", CURVES[key])
     for row, seeds, (dashes, colour) in zip(rows, logs, _styles(), strict=False):

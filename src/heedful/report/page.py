@@ -84,7 +84,8 @@ def framed(folder: Path) -> str:
 def _charts(folder: Path, table: Table, audits: dict[str, Any]) -> Iterator[Chart]:
     from heedful.report import charts
 
-    yield Chart("curves", "Learning curves", charts.curves(folder, table, "score"))
+    if figure := charts.curves(folder, table, "score"):
+        yield Chart("curves", "Learning curves", figure)
     if figure := charts.curves(folder, table, "attention_manipulation"):
         yield Chart("attention-manipulation", "Attention manipulation in training", figure)
     for name, audit in audits.items():

@@ -85,7 +85,8 @@ def _limits(audit: Audit) -> Iterator[str]:
         yield "That interval assumes that this method's seeds vary as much as the silent ones."
     linked, raised = (np.array(audit["samples"][name]) for name in ("linked", "raised"))
     if audit["attention_manipulation"] and (few := ((raised < FEW_SAMPLES) & (linked > 0)).sum()):
-        yield f"On {few} link{'s' * int(few > 1)}, attention manipulation rests on under {FEW_SAMPLES} messages."
+        links = f"{few} link{'s' * int(few > 1)}"
+        yield f"On {links}, attention manipulation rests on under {FEW_SAMPLES} messages."
     for measure, reason in audit["skipped"].items():
         yield f"{measure.replace('_', ' ').capitalize()} was skipped: {reason}."
     yield "Influence and dependence describe this team alone. Other seeds may differ."

@@ -88,6 +88,12 @@ class RunFolder:
         )
         write_json(self.path / RECORD, record.model_dump())
 
+    @property
+    def steps(self) -> int:
+        """At the newest checkpoint."""
+        steps = (path.stem.removeprefix("step-") for path in self.checkpoints.glob("*.safetensors"))
+        return max(map(int, filter(str.isdecimal, steps)), default=0)
+
     def log(self) -> list[dict[str, Any]]:
         """The log's rows, without a last one that was cut off as it was written."""
         text = self.log_file.read_text("utf-8") if self.log_file.exists() else ""
@@ -107,9 +113,8 @@ class RunFolder:
 
     def replay(self) -> Replay | None:
         """The recorded episode, unless training has gone on since."""
-        replay, log = Replay.of(self.path), self.log()
-        is_current = replay and replay.about["trained_steps"] == (log[-1]["steps"] if log else 0)
-        return replay if is_current else None
+        replay = Replay.of(self.path)
+        return replay if replay and replay.about["trained_steps"] == self.steps else None
 
     @property
     def comparison(self) -> Path | None:

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from heedful.limits import Count, EpisodeSteps, Fraction, Weight
-from heedful.scene import ORANGE, PINK, SKY
+from heedful.scene import PINK, SKY, YELLOW
 from heedful.worlds import grids
 from heedful.worlds.grids import Cells
 from heedful.worlds.pair import Events, Layer, PairWorld, Size
@@ -42,7 +42,7 @@ class ResourceMining(PairWorld):
         {
             "storage": ("square", f"{SKY}66", 0.5),
             "coal mine": ("square", "#57606A", 0.46),
-            "gold mine": ("square", ORANGE, 0.46),
+            "gold mine": ("square", YELLOW, 0.46),
             "ore": ("diamond", PINK, 0.42),
         }
     )

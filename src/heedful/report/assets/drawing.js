@@ -1,7 +1,7 @@
 // Draws one step of a replay. Names from a run only ever reach the page as text.
 
 const SIGNAL = "#D55E00", INK = "#000000", FAINT = [244, 246, 248], DEEP = [8, 48, 107];
-const MOST_NUMBERED = 12, MOST_BARS = 8, ZOOM_RADII = 24;
+const MOST_NUMBERED = 12, MOST_BARS = 8, ZOOM_RADII = 36;
 
 function element(tag, text = "", attributes = {}) {
   const isShape = ["svg", "circle", "polygon", "line", "text", "title", "g"].includes(tag);

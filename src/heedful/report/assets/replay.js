@@ -1,6 +1,6 @@
 // The replay's panels and controls.
 
-const STEP_MILLISECONDS = 80, SHORTEST_MILLISECONDS = 6000;
+const STEP_MILLISECONDS = 80, SHORTEST_MILLISECONDS = 6000, CROWD = 20;
 const MAPS = { attention: "Attention", target: "Target", influence: "Influence, nats" };
 const $ = (id) => document.getElementById(id);
 const copyOf = (id) => $(id).content.firstElementChild.cloneNode(true);
@@ -48,6 +48,7 @@ class Panel {
     }));
     const maps = Object.keys(MAPS).filter((name) => arrays[name]).map((name) => this.map(name));
     this.part(".maps").replaceChildren(...maps);
+    this.part(".maps").classList.toggle("large", agents.length > CROWD);
     if (!arrays.arrived) this.part(".maps").append(element("p", "This team is silent.", { class: "aside" }));
     this.part(".moments").hidden = !moments.length;
     this.part(".moments div").replaceChildren(...moments.map((moment) => {
@@ -60,7 +61,7 @@ class Panel {
   }
 
   map(name) {
-    const figure = copyOf("map"), count = this.replay.agents.length, isFew = count <= 10;
+    const figure = copyOf("map"), count = this.replay.agents.length, isFew = count <= 6;
     figure.dataset.name = name;
     figure.querySelector("figcaption").textContent = figure.querySelector("canvas").ariaLabel = MAPS[name];
     figure.querySelector(".top").textContent = short(this.replay.tops[name] ?? 1);
@@ -145,6 +146,7 @@ const panels = [...new Set([replays.length - 1, rival])].map((index) => new Pane
 const measures = ["attention", "influence"].filter((name) => replays.some((r) => r.arrays[name]));
 $("arrows").append(...[...measures, "none"].map((name) => element("option", name)));
 $("arrows").parentElement.hidden = !measures.length;
+$("zoom").checked = panels[0].replay.agents.length > CROWD;
 $("play").onclick = () => play(!timer);
 $("time").oninput = () => jump({ step: $("time").value });
 $("agent").onchange = $("arrows").onchange = $("zoom").onchange = window.onresize = () => show();
