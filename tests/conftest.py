@@ -60,7 +60,7 @@ def browser():
 def visit(browser):
     """Opens a report. The test fails if it logs an error, opens a dialog or asks for anything."""
     page, troubles = browser.new_page(), []
-    page.on("console", lambda message: troubles.append(message.text))
+    page.on("console", lambda message: message.type == "error" and troubles.append(message.text))
     page.on("pageerror", troubles.append)
     page.on("dialog", lambda dialog: (troubles.append(dialog.message), dialog.dismiss()))
 

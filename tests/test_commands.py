@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -74,3 +75,15 @@ def test_a_run_stored_in_an_earlier_release_opens_and_plays_as_it_did(stored):
     assert run.log[-1]["steps"] == run.result["steps"]
     assert run.result["metrics"]["reward_per_agent"] > 0.5
     assert run.evaluate()["score"] == pytest.approx(run.result["score"], abs=0.1)
+
+
+def test_a_kept_program_serves_only_the_settings_that_made_it(cli):
+    def score(out, *settings):
+        job = ["switch-riddle", "--method=il", "--set=train.optimiser=adam", *TINY[2:], *settings]
+        printed(cli, "train", *job, "--steps=60", f"--out={out}")
+        return heedful.load(out).log[-1]["value_loss"]
+
+    kept = Path(jax.config.values["jax_compilation_cache_dir"], "programs")
+    first, files = score("a"), set(kept.iterdir())
+    assert score("b") == first != score("c", "--set=train.learning_rate=0.5")
+    assert score("d", "--set=train.normalise=false") != first and set(kept.iterdir()) > files

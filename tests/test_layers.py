@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from heedful import layers
+from heedful import hoisting, layers, products
 from heedful.core import stream
 from heedful.distributions import Categorical
 
@@ -51,3 +51,35 @@ def test_samples_follow_the_odds_and_are_legal():
     drawn = Categorical.of(logits, logits < 2).sample(jax.random.uniform(stream(0, 0), (20_000, 1)))
     assert set(np.unique(drawn)) == {1, 3}
     assert (drawn == 3).mean() == pytest.approx(0.75, abs=0.01)
+
+
+def test_a_hoisted_scan_equals_the_plain_one_and_leaves_one_product_in_its_loop():
+    weights, inputs = (np.random.default_rng(0).normal(size=(n, 4, 4)).astype("f") for n in (3, 5))
+
+    def total(scan, weights):
+        def step(state, x):
+            state = jnp.tanh(x @ weights[0] + state @ weights[1])
+            return state, (state @ weights[2], x, 2.0)
+
+        last, outputs = scan(step, jnp.ones((4, 4)), inputs)
+        return last.sum() + sum((output**2).sum() for output in outputs)
+
+    found, expected = (
+        jax.value_and_grad(total, 1)(s, weights) for s in (hoisting.scan, jax.lax.scan)
+    )
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), found, expected
+    )
+    traced = jax.make_jaxpr(lambda weights: total(hoisting.scan, weights))(weights)
+    (loop,) = [equation for equation in traced.eqns if equation.primitive.name == "scan"]
+    assert str(loop.params["jaxpr"]).count("dot_general") == 1
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_tuned_products_round_their_operands_and_nothing_else(precision):
+    rng = np.random.default_rng(0)
+    x, weight, slope = (rng.normal(size=s).astype("f") for s in [(9, 16), (32, 16), (9, 32)])
+    gradient = jax.grad(lambda weight: (jnp.tensordot(x, weight, (-1, 1)) * slope).sum())
+    rounded = [np.asarray(jnp.astype(matrix, precision), float) for matrix in (slope, x)]
+    found = products.tuned(gradient, precision)(weight)
+    np.testing.assert_allclose(found, rounded[0].T @ rounded[1], atol=1e-5)

@@ -110,7 +110,7 @@ def test_the_recorded_other_choice_is_that_under_a_muted_link():
     muted = np.zeros_like(stage.untouched.muted)
     muted[:, 2, arrays["influence"][1, 2].argmax()] = True
     real, other = (
-        stage.step(brain, position, tampering)[1].policy.probs[0, 2]
+        np.exp(stage.step(brain, position, tampering)[1].policy.log_probs[0, 2])
         for tampering in (None, stage.untouched._replace(muted=muted))
     )
     np.testing.assert_allclose(arrays["without"][1, 2], other, atol=1e-5)

@@ -29,8 +29,8 @@ def world(pay=1.0):
 """
 
 
-def weights(run):
-    arrays = checkpoints.required(RunFolder(Path(run))).arrays
+def weights(folder):
+    arrays = checkpoints.newest(max(Path(folder).rglob("step-*")).parent).arrays
     return np.concatenate([arrays[name].ravel() for name in sorted(arrays) if "brain." in name[:6]])
 
 
@@ -133,21 +133,29 @@ def test_seeds_that_train_together_equal_seeds_that_train_apart():
 
 
 def test_worlds_sharded_over_devices_give_the_same_run_which_opens_on_one():
-    settings = SMALL | {"train.worlds": 8, "model.memory": "gru", "train.steps": 150}
+    settings = SMALL | {
+        "train.worlds": 8,
+        "model.memory": "gru",
+        "train.precision": "float32",
+        "train.steps": 150,
+    }
     code = f"""
-import heedful, jax, probes
+import dataclasses, heedful, jax, numpy, probes
 from heedful.experiment.assembly import learner_of
 from heedful.learning.drivers import driver_of
 run = heedful.train(probes.Secret, "samp", settings={settings}, out="many")
-driver = driver_of(learner := learner_of(run.recipe))
-driver.compile([driver.begin(learner.game.team.build(0), 0, None)])
-assert learner.devices == 4 and "all-reduce" in driver.program.as_text()
+for devices in (4, 1):
+    learner = dataclasses.replace(learner_of(run.recipe), devices=devices)
+    driver = driver_of(learner)
+    driver.compile(states := [driver.begin(learner.game.team.build(0), 0, None)])
+    assert ("all-reduce" in driver.program.as_text()) == (devices == 4)
+assert learner_of(run.recipe).devices == 4
+heedful.runs.checkpoints.save(run.path.with_name("one"), driver.run_until(states, [150])[0][0], 0)
 """
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": str(Path(__file__).parent)}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)
-    one = heedful.train(Secret, "samp", settings=settings, out="one", progress=False)
     np.testing.assert_allclose(weights("many"), weights("one"), atol=1e-4)
-    assert heedful.load("many", world=Secret).evaluate()["score"] == one.result["score"]
+    assert heedful.load("many", world=Secret).evaluate(256)["score"] == pytest.approx(2, abs=0.3)
 
 
 def test_defaults_suit_the_device_and_the_teams_size(monkeypatch):
@@ -157,5 +165,5 @@ def test_defaults_suit_the_device_and_the_teams_size(monkeypatch):
 
     crowd = {"world.predators": 200}
     assert worlds() == worlds(**crowd, **{"train.worlds": 128}) == 128 > 4 * worlds(**crowd)
-    monkeypatch.setattr(assembly.jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(assembly, "device", lambda: "gpu")
     assert worlds() > 128

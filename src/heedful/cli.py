@@ -1,6 +1,7 @@
 """The command line. Commands import what they need when they run, so that help is quick."""
 
 import errno
+import gc
 import json
 import logging
 import os
@@ -287,6 +288,7 @@ def list_built_ins(*, as_json: Json = False) -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     logging.basicConfig(format="%(message)s")
+    gc.set_threshold(100_000)  # importing and tracing make objects that live on, by the million
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except KeyboardInterrupt:

@@ -1,6 +1,7 @@
 """How heedful asks XLA to compile."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -20,6 +21,15 @@ def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit`, for a function that is called from Python and not from other compiled code."""
     on_cpu = jax.default_backend() == "cpu"
     return jax.jit(function, compiler_options=CPU_OPTIONS if on_cpu else None, **options)
+
+
+def device() -> str:
+    """The kind of device, as tuned defaults know it. Only Linux lists a processor's features."""
+    if jax.default_backend() != "cpu":
+        return "gpu"
+    features = Path("/proc/cpuinfo")
+    is_fast = features.exists() and "avx512_bf16" in features.read_text()
+    return "cpu with bfloat16" if is_fast else "cpu"
 
 
 def keep_compilations() -> None:

@@ -1,7 +1,8 @@
 """Distributions over actions. Each samples from uniform `draws`, so that an export can too."""
 
 import math
-from typing import NamedTuple
+from functools import reduce
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +16,10 @@ COMPARED_SAMPLES = 32
 
 
 def _total(values: Array) -> Array:
-    """Over the last axis. On a CPU, a short reduction is several times slower than its additions."""
-    return sum(jnp.unstack(values, axis=-1)) if values.shape[-1] <= 8 else values.sum(-1)
+    """Over the last axis. On a CPU, a short reduction is far slower than its additions."""
+    return (
+        reduce(jnp.add, jnp.unstack(values, axis=-1)) if values.shape[-1] <= 8 else values.sum(-1)
+    )
 
 
 class Categorical(NamedTuple):
@@ -60,7 +63,7 @@ class Categorical(NamedTuple):
         own, others = (jnp.maximum(side.log_probs, SMALLEST_LOG_PROB) for side in (self, other))
         return (self.probs * (own - others)).sum(-1)
 
-    def beside(self, real: "Categorical", key: PRNGKeyArray) -> Float[Array, "... points"]:
+    def beside(self, real: Any, key: PRNGKeyArray) -> Float[Array, "... points"]:
         """Chances on points shared with `real`, so that distributions can be mixed."""
         return self.probs
 
@@ -118,7 +121,7 @@ class Compound(NamedTuple):
         gaussian = (jnp.exp(2 * narrowing) + shift**2 - 1) / 2 - narrowing
         return self._total(self.picks and other.picks and self.picks.kl(other.picks), gaussian)
 
-    def beside(self, real: "Compound", key: PRNGKeyArray) -> Float[Array, "... points"]:
+    def beside(self, real: Any, key: PRNGKeyArray) -> Float[Array, "... points"]:
         """A mixture has no closed divergence, so the points are samples of `real`, reweighted."""
 
         def ratio(draws: Array) -> Array:

@@ -48,7 +48,9 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
     length = len(jax.tree.leaves(inputs)[0])
     last, series = jax.lax.scan(loop, first, [given[variable] for variable in fed], length)
     given |= zip(kept, series, strict=True)
-    return jax.tree.structure(shapes).unflatten([*last, *over_time(after, given, outputs)])
+    return jax.tree.unflatten(
+        jax.tree.structure(shapes), [*last, *over_time(after, given, outputs)]
+    )
 
 
 def read(values: Values, variable: Any) -> Any:

@@ -22,7 +22,7 @@ def tuned(function: Callable[..., Any], precision: str) -> Callable[..., Any]:
     def tuned_function(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         results = _run(traced, precision, *jax.tree.leaves(arguments))
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return tuned_function
 

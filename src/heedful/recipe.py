@@ -46,7 +46,7 @@ class Recipe:
     def resolved(self, preset: str | None, given: Flat, facts: Flat | None = None) -> "Recipe":
         """Later wins: the tuned defaults, which may depend on `facts`; the preset; `given`."""
         flat = Tuned(self.world).settings(self.method, preset, given | (facts or {})) | given
-        allowed, target = dict(self.allowed), given.get("method.target")
+        allowed, target = dict(self.allowed), given.get("method.target", "")
         if callable(target) or is_given(target):
             allowed["target"], flat["method.target"] = target, registry.name_of("method", target)
         elif hasattr(target, "tolist"):

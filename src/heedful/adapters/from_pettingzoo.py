@@ -66,12 +66,14 @@ class Table:
         arrays = Arrays(
             np.zeros((*shape, self.interface.observation_size), np.float32),
             np.zeros(shape, np.float32),
-            *np.zeros((3, *shape), bool),
+            np.zeros(shape, bool),
+            np.zeros(shape, bool),
+            np.zeros(shape, bool),
             np.tile(self._padding, (len(self.envs), 1, 1)),
             np.zeros((*shape, shape[1] * bool(self.target)), bool),
             np.ones(len(self.envs), bool),
         )
-        for slot in np.flatnonzero(orders != WAIT):
+        for slot in np.flatnonzero(orders != WAIT).tolist():
             if orders[slot] == RESET:
                 self._reset(slot, int(seeds[slot]), arrays)
             else:

@@ -46,7 +46,7 @@ class Halves:
             "draws": ((spec.draws + 1,), np.float32),
             "agent": ((), np.int32),
         }
-        inputs = {name: np.zeros(*shape) for name, shape in shapes.items()}  # type: ignore[arg-type]
+        inputs = {name: np.zeros(*shape) for name, shape in shapes.items()}
         spoken = jax.eval_shape(self.speak, inputs)
         return inputs | {"thought": np.zeros(spoken["next_thought"].shape, np.float32)}
 
@@ -100,7 +100,7 @@ class Halves:
         ]
         here = jnp.ones(1, bool)
         view = View(jnp.zeros((1, 1)), here, ~here, signals=given["signal"][None])
-        return brain, self._mind_shape.unflatten(leaves), view
+        return brain, jax.tree.unflatten(self._mind_shape, leaves), view
 
     def _spoken(self, percept: Percept, message: Message) -> Named:
         payload = message.payload[0]

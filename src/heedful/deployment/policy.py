@@ -40,7 +40,7 @@ class Policy:
         def step(carry: list[Any], clock: Any, observation: Any, flags: Any, cues: Any) -> Any:
             rest = (cues.get(name) for name in ("links", "distances", "signal"))
             view = View(observation, flags[:, 0], flags[:, 1], flags[:, 2:], *rest)
-            weights, before = jax.tree.map(jnp.asarray, brain), shape.unflatten(carry)
+            weights, before = jax.tree.map(jnp.asarray, brain), jax.tree.unflatten(shape, carry)
             after, outcome = team.step(weights, before, view, stream(*clock), mode)
             return jax.tree.leaves(after), outcome.decision.action
 

@@ -12,6 +12,7 @@ import psutil
 
 from heedful.adapters.from_jaxmarl import JaxMARLWorld
 from heedful.adapters.hosted import HostedWorld
+from heedful.compiler import device
 from heedful.core import Environment, Spec, World
 from heedful.counterfactual import has_words
 from heedful.learning.learner import Learner
@@ -35,11 +36,11 @@ def resolved(recipe: Recipe, preset: str | None, given: Flat) -> Recipe:
     """A recipe with defaults that suit its device, its kind of world and its size."""
     given = _inherited(recipe, given) | given
     world = world_of(recipe.resolved(preset, given))
-    facts = {"device": "cpu" if jax.default_backend() == "cpu" else "gpu", "kind": world.kind}
+    facts = {"device": device(), "kind": world.kind}
     recipe = recipe.resolved(preset, given, facts)
     team, train = team_of(recipe, world.spec), recipe.settings.train
     while "train.worlds" not in given and train.worlds > 1:
-        if bytes_needed(team, train) <= DEFAULT_BYTES * (1 if facts["device"] == "cpu" else 4):
+        if bytes_needed(team, train) <= DEFAULT_BYTES * (4 if facts["device"] == "gpu" else 1):
             break
         worlds = train.worlds // 2
         minibatches = given.get("train.minibatches", min(train.minibatches, worlds))
@@ -113,7 +114,7 @@ def learner_of(recipe: Recipe) -> Learner:
     shares = (train.worlds, learner.sequences // train.minibatches)
     most = jax.local_device_count() if isinstance(learner.game.world, World) else 1
     devices = max(n for n in range(1, most + 1) if not any(share % n for share in shares))
-    return replace(learner, devices=devices)
+    return replace(learner, devices=devices, is_built_in=recipe.is_built_in)
 
 
 def memory_limit() -> int:

@@ -86,7 +86,7 @@ def _connected(address: str) -> Iterator[Client]:
 def _pickled(job: Job) -> bytes:
     """With the user's own code inside it. Installed packages must be on the workers already."""
     recipe = job.recipe
-    code = {kind: recipe.factory(kind) for kind in ("world", "method")}
+    code: dict[str, Any] = {kind: recipe.factory(kind) for kind in ("world", "method")}
     code |= {"target": function} if (function := recipe.target_function()) else {}
     homes = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
     homes.append(Path(__file__).parents[1])

@@ -1,5 +1,6 @@
 """What runs a learner from Python: compiled whole, or around environments in other processes."""
 
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from heedful.brain import Brain
 from heedful.compiler import compiled
 from heedful.core import TimeStep, seeds_of
 from heedful.learning.learner import Learner, Summary, TrainState
+from heedful.learning.programs import remembered
 from heedful.rollout import Finished, Play, Row, restarted
 from heedful.runs.checkpoints import Checkpoint
 from heedful.turns import Carry, Outcome
@@ -31,27 +33,33 @@ class CompiledDriver:
         return self._start(brain, np.uint32(seed))
 
     def compile(self, states: list[TrainState]) -> None:
-        def run(states: list[TrainState], stops: Any, dials: Any) -> Results:
-            if len(states) == 1:  # under `vmap`, a reset would be computed on every step
-                return [self._learner.run_until(states[0], stops[0], dials)]
-            stacked = jax.tree.map(lambda *each: jnp.stack(each), *states)
-            results = jax.vmap(self._learner.run_until, (0, 0, None))(stacked, stops, dials)
-            return [jax.tree.map(lambda x, i=i: x[i], results) for i in range(len(states))]
+        learner, count = self._learner, len(states)
+        self._shape = shape = jax.tree.structure(states)
 
-        whole = self._learner.everywhere
-        self.program = (
-            compiled(run, in_shardings=whole, out_shardings=whole) if whole else compiled(run)
-        )
-        stops = np.zeros(len(states), np.uint32)
-        self.program = self.program.lower(
-            self._placed(states), stops, self._learner.dials
-        ).compile()
+        # The states are flat, because a kept program cannot hold the structure of Equinox's trees.
+        def run(leaves: list[Any], stops: Any, dials: Any) -> tuple[list[Any], tuple[Summary, ...]]:
+            states = jax.tree.unflatten(shape, leaves)
+            if count == 1:  # under `vmap`, a reset would be computed on every step
+                results = [learner.run_until(states[0], stops[0], dials)]
+            else:
+                stacked = jax.tree.map(lambda *each: jnp.stack(each), *states)
+                whole = jax.vmap(learner.run_until, (0, 0, None))(stacked, stops, dials)
+                results = [jax.tree.map(itemgetter(index), whole) for index in range(count)]
+            states, summaries = zip(*results, strict=True)
+            return jax.tree.leaves(states), summaries
+
+        identity = learner.identity and f"{count} of {learner.identity}"
+        arguments = self._arguments(states, [0] * count)
+        whole = compiled(remembered(run, identity, *arguments), out_shardings=learner.everywhere)
+        self.program = whole.lower(*arguments).compile()
 
     def run_until(self, states: list[TrainState], stops: list[int]) -> Results:
-        return self.program(self._placed(states), np.array(stops, np.uint32), self._learner.dials)
+        leaves, summaries = self.program(*self._arguments(states, stops))
+        return list(zip(jax.tree.unflatten(self._shape, leaves), summaries, strict=True))
 
-    def _placed(self, states: list[TrainState]) -> list[TrainState]:
-        return jax.device_put(states, self._learner.everywhere)
+    def _arguments(self, states: list[TrainState], stops: list[int]) -> tuple[Any, ...]:
+        leaves = jax.device_put(jax.tree.leaves(states), self._learner.everywhere)
+        return leaves, np.array(stops, np.uint32), self._learner.dials
 
 
 class HostedDriver:
@@ -130,7 +138,7 @@ class HostedDriver:
         after = jax.vmap(game.moved)(play, carry, None, shown)
         row = jax.vmap(game.record)(play, keys[time, 0], outcome, after.now)
         after, finished = restarted(play, after, lambda: jax.vmap(game.opened)(None, shown))
-        return after, (row._replace(key=None), finished)
+        return after, (row._replace(key=jnp.zeros(())), finished)  # NumPy cannot stack keys
 
     def _learned(
         self, state: TrainState, play: Play, keys: PRNGKeyArray, steps: Any, pause: Any, dials: Any

@@ -55,6 +55,15 @@ class Learner:
     game: Game
     settings: TrainSettings
     devices: int = 1
+    is_built_in: bool = False
+
+    @property
+    def identity(self) -> str | None:
+        """All that its compiled code depends on, unless some of that is a user's own code."""
+        fixed = {name: value for name, value in self.settings if name not in self.dials}
+        return (
+            repr((self.game, fixed)) if self.is_built_in and jax.local_device_count() == 1 else None
+        )
 
     @cached_property
     def everywhere(self) -> NamedSharding | None:

@@ -30,7 +30,7 @@ class Evaluator:
             steps = self._player.play(brain, start)
             sums = sum(np.where(at.running[:, None], counts, 0.0) for at, counts in steps)
             batches.append(np.asarray(sums)[start.running])
-        tallies, counts = self._names.unflatten(np.concatenate(batches).T)
+        tallies, counts = jax.tree.unflatten(self._names, np.concatenate(batches).T)
         scores = tallies.pop("score").astype(float)
         if not np.isfinite(scores).all():
             episode = np.isfinite(scores).argmin()

@@ -30,10 +30,12 @@ def record(episodes: Episodes, brain: Brain, seed: int, trained_steps: int) -> R
     camera, spec = _Camera(episodes), episodes.game.team.spec
     player = Player(episodes, camera.frame, size=1, rendering=True)
     most = min(max(MOST_EDGES // spec.agents**2, FEWEST_STEPS), MOST_STEPS)
-    position, frames, pictures = next(player.positions(seed, 1)), [], []
+    position, frames, pictures = next(player.positions(seed, 1)), list[Any](), list[bytes]()
     brain = jax.device_put(brain)
     while (
-        position.running[0] and len(frames) < most and sum(map(len, pictures)) < MOST_PICTURE_BYTES
+        position.running[0]
+        and len(frames) < most
+        and sum(len(picture) for picture in pictures) < MOST_PICTURE_BYTES
     ):
         if player.herd and (picture := player.herd.picture()) is not None:
             pictures.append(_compressed(picture))

@@ -111,7 +111,7 @@ def influence(audit: dict[str, Any]) -> Figure:
         axes.set_yticks(range(len(names)), names)
     for (receiver, sender), value in np.ndenumerate(nats):
         if len(agents) <= MOST_NUMBERED_CELLS and receiver != sender:
-            ink = "white" if image.norm(value) > 0.6 else "black"
+            ink = "white" if value > 0.6 * image.get_clim()[1] else "black"
             text = number(float(f"{value:.2g}"))
             axes.text(sender, receiver, text, color=ink, ha="center", va="center", fontsize=7)
     return _figure(axes)

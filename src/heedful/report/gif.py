@@ -24,7 +24,7 @@ CORNERS = {
 def animated(replay: Replay, most_frames: int | None = None) -> bytes:
     frames = list(_frames(replay, most_frames))
     # One palette for all frames, which keeps them from flickering and the file small.
-    sample = Image.fromarray(np.concatenate(frames[:: -(-len(frames) // 12)]))
+    sample = Image.fromarray(np.concatenate([*map(np.asarray, frames[:: -(-len(frames) // 12)])]))
     palette = sample.quantize(256 if replay.pictures else COLOURS, Image.Quantize.FASTOCTREE)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     pause = int(np.clip(SHORTEST_MILLISECONDS / len(frames), FRAME_MILLISECONDS, 500))
@@ -38,7 +38,7 @@ def _frames(replay: Replay, most_frames: int | None) -> Iterator[Image.Image]:
     pictures, font = replay.pictures, ImageFont.load_default(13)
     for step, score in enumerate(replay.arrays["score"][:most_frames]):
         if pictures:
-            world = Image.open(io.BytesIO(pictures[step]))
+            world = Image.open(io.BytesIO(pictures[step])).convert("RGB")
         else:
             world = _drawn(replay, step, None if arrows is None else arrows[step])
         frame = Image.new("RGB", (max(world.width, 200), world.height + CAPTION), "white")

@@ -49,7 +49,7 @@ class Replay:
     @property
     def arrows(self) -> dict[str, np.ndarray]:
         """By measure, how boldly to draw each edge, from 0 to 1. Most are 0, to keep it legible."""
-        boldness = {}
+        boldness: dict[str, np.ndarray] = {}
         for name in ("attention", "influence"):
             if name in self.arrays:
                 weights = self.arrays[name] / self.top(name)

@@ -1,0 +1,69 @@
+"""Trains on other packages' environments with default settings, beside random play.
+
+pip install '.[jaxmarl]' mpe2 'pettingzoo[sisl]'
+python benchmarks/outside.py [speaker-listener] [spread] [pursuit] [smax] [overhead]
+"""
+
+import os
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import timing
+
+from heedful import registry
+
+PURSUIT = "pettingzoo.sisl.pursuit_v6:parallel_env"
+SMAX_3M = {"world.env_id": "HeuristicEnemySMAX", "world.num_allies": 3, "world.num_enemies": 3}
+JOBS = {
+    "speaker-listener": ("mpe2.simple_speaker_listener_v4:parallel_env", {}, 1_000_000),
+    "spread": ("mpe2.simple_spread_v4:parallel_env", {"world.continuous_actions": True}, 500_000),
+    "pursuit": (PURSUIT, {}, 200_000),
+    "smax": ("jaxmarl:make", SMAX_3M, 2_000_000),
+}
+
+
+def bare_speed(worlds: int, rounds: int = 300) -> float:
+    """Of as many environments as a worker holds, under actions that were drawn beforehand."""
+    envs = [registry.load("world", PURSUIT)() for _ in range(worlds)]
+    for seed, env in enumerate(envs):
+        env.reset(seed=seed)
+    actions = [
+        {a: env.action_space(a).sample() for a in env.agents} for _ in range(rounds + worlds)
+    ]
+    began = time.perf_counter()
+    for index in range(rounds):
+        for env, chosen in zip(envs, actions[index:], strict=False):
+            env.step(chosen) if env.agents else env.reset()
+    return rounds * worlds / (time.perf_counter() - began)
+
+
+def overhead() -> None:
+    cores, out = len(os.sched_getaffinity(0)), Path("runs", f"overhead-{time.time():.0f}")
+    with ProcessPoolExecutor(cores) as pool:
+        bare = sum(pool.map(bare_speed, [64 // cores] * cores))
+    job = ["--steps=2e4", "--set=train.eval_episodes=2", f"--out={out}"]
+    speed = timing.heedful("train", PURSUIT, *job).output["steps_per_second"]
+    print(f"pursuit: {bare:,.0f} steps/s bare, {speed:,.0f} in training, {speed / bare:.0%}")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or [*JOBS, "overhead"]:
+        if name == "overhead":
+            overhead()
+            continue
+        world, settings, steps = JOBS[name]
+        job = ["train", world, *timing.sets(settings)]
+        blind = timing.heedful(*job, "--method=random", f"--out=runs/{name}-random").output
+        run = timing.heedful(*job, f"--steps={steps}", f"--out=runs/{name}")
+        scores = (
+            f"{r['score']:.2f} (sd {r['score_std']:.2f}, {r['episodes']} episodes)"
+            for r in (blind, run.output)
+        )
+        speed = f"{run.output['steps_per_second']:,.0f} steps/s"
+        print(
+            "{}: random {}, trained {}".format(name, *scores),
+            f"after {steps:,} steps; {run}, {speed}",
+            flush=True,
+        )

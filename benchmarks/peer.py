@@ -1,0 +1,93 @@
+"""heedful beside JaxMARL's own IPPO baselines on simple_spread. Run it on a quiet Linux machine.
+
+pip install '.[jaxmarl]' distrax hydra-core wandb
+python benchmarks/peer.py JAXMARL_CHECKOUT [ff] [rnn] [seeds] [defaults] [gpu]
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import timing
+
+HERE = Path(__file__).parent
+SPREAD = ["jaxmarl:make", "--set=world.env_id=MPE_simple_spread_v3"]
+STEPS = {"ff": 3_000_000, "rnn": 400_000}
+FOUR_SEED_STEPS = 1_000_000
+GPU_BATCH = {"train.worlds": 16_384, "train.rollout": 16, "train.minibatches": 4}
+
+
+def theirs(kind: str, seeds: int, steps: int, *worlds: int) -> dict[str, float]:
+    return timing.python(HERE / "jaxmarl_baseline.py", checkout, kind, seeds, steps, *worlds).output
+
+
+def ours(kind: str, steps: int, out: Path, *options: str) -> dict[str, float]:
+    """Like theirs, the score is of the training episodes in the last fiftieth."""
+    job = [f"--config={HERE}/jaxmarl-{kind}.toml", f"--steps={steps}", f"--out={out}", *options]
+    result = timing.heedful("train", "jaxmarl:make", "--method=il", *job).output
+    return result | {"score": timing.log(out)[-1]["score"]}
+
+
+def show(name: str, peer: dict[str, float], own: dict[str, float]) -> None:
+    sides = (
+        f"{side['steps_per_second']:,.0f} steps/s, score {side['score']:.1f}"
+        for side in (peer, own)
+    )
+    ratio = own["steps_per_second"] / peer["steps_per_second"]
+    print("{}: JaxMARL {}; heedful {}; {:.2f} times".format(name, *sides, ratio), flush=True)
+
+
+def four_seeds(out: Path) -> None:
+    import jax
+
+    peer = theirs("ff", 4, FOUR_SEED_STEPS)
+    job = [f"--config={HERE}/jaxmarl-ff.toml", f"--steps={FOUR_SEED_STEPS}", f"--out={out}"]
+    row = timing.heedful("compare", "jaxmarl:make", "--methods=il", "--seeds=4", *job).output[
+        "rows"
+    ][-1]
+    at_once = min(len(os.sched_getaffinity(0)), 4) if jax.default_backend() == "cpu" else 4
+    score = sum(timing.log(out / run)[-1]["score"] for run in row["runs"]) / 4
+    show(
+        "ff, 4 seeds", peer, {"steps_per_second": row["steps_per_second"] * at_once, "score": score}
+    )
+
+
+def defaults(peer: dict[str, float], out: Path) -> None:
+    """The whole command, from its start to its report, on a twentieth of the steps."""
+    own = timing.heedful("train", *SPREAD, f"--steps={STEPS['ff'] // 20}", f"--out={out}")
+    print(
+        f"defaults: JaxMARL scores {peer['score']:.1f} in {peer['seconds']:.0f} s; heedful"
+        f" {own.output['score']:.1f} in {own.seconds:.0f} s, {own.seconds / peer['seconds']:.2f} of the time"
+    )
+
+
+def gpu(out: Path) -> None:
+    """Both sides with as many worlds as a GPU wants, and then SAMP."""
+    for kind in STEPS:
+        own = ours(kind, 10**8, out / kind, "--set=train.worlds=4096")
+        show(f"{kind}, 4096 worlds", theirs(kind, 1, 10**8, 4096), own)
+    job = ["--steps=2e8", *timing.sets(GPU_BATCH), f"--out={out / 'samp'}"]
+    speed = timing.heedful("train", "predator-prey-toxin", *job).output["steps_per_second"]
+    print(f"samp on predator-prey-toxin: {speed:,.0f} steps/s")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    checkout, parts = sys.argv[1], sys.argv[2:] or ["ff", "rnn", "seeds", "defaults"]
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # processes take turns on one GPU
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for kind, steps in STEPS.items():
+            if kind in parts or (kind == "ff" and "defaults" in parts):
+                peer = theirs(kind, 1, steps)
+                show(kind, peer, ours(kind, steps, folder / kind))
+                exact = ours(kind, steps, folder / f"{kind}-32", "--set=train.precision=float32")
+                show(f"{kind} in float32", peer, exact)
+                if kind == "ff" and "defaults" in parts:
+                    defaults(peer, folder / "defaults")
+        if "seeds" in parts:
+            four_seeds(folder / "seeds")
+        if "gpu" in parts:
+            gpu(folder / "gpu")
