@@ -1,8 +1,10 @@
+import gc
 import os
 import shutil
 
 import pytest
 
+gc.set_threshold(100_000)  # as the command line does
 # Unoptimised code compiles several times faster, and the tests' arrays are tiny.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 os.environ.setdefault("JAX_NUMPY_RANK_PROMOTION", "raise")

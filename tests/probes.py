@@ -17,6 +17,7 @@ from heedful.turns import View
 
 METHODS = list(registry.BUILT_IN["method"])
 TALKERS = [name for name in METHODS if name not in ("random", "il")]
+QUIET = {"progress": False, "report": False}
 SMALL = {
     "model.width": 8,
     "train.worlds": 4,

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from probes import LEARNS, Secret, learner_of, lively, team_of
+from probes import LEARNS, QUIET, Secret, learner_of, lively, team_of
 
 import heedful
 from heedful import Spec
@@ -232,7 +232,7 @@ def test_the_intrinsic_reward_cannot_be_farmed():
 
 def test_attention_manipulation_is_logged_as_a_team_learns_to_heed_a_signal():
     settings = LEARNS | {"world.agents": 2}
-    log = heedful.train(Secret, "signal", steps=60_000, settings=settings, progress=False).log
+    log = heedful.train(Secret, "signal", steps=60_000, settings=settings, **QUIET).log
     assert log[0]["attention_manipulation"] < 0.1 < 1 < log[-1]["attention_manipulation"]
 
 
@@ -249,3 +249,16 @@ def test_the_intrinsic_reward_is_paid_in_the_first_half_of_training_and_is_no_pa
 
     (early, score), (late, _) = after_an_update(np.uint32(0)), after_an_update(np.uint32(500))
     assert early > 1e-4 and abs(late) < 1e-6 and score == 0
+
+
+def test_in_a_large_team_only_the_most_influential_senders_are_tried_alone():
+    world = Secret(agents=12, steps=2)
+    team = team_of(world, "commnet", shared=False)
+    brain = lively(team)
+    say = brain.method["say"]
+    say.weight[[3, 7]] = 0  # so these two always say the same
+    found = audit(Episodes(Game(world, team), greedy=False), brain, 8, seed=0)
+    senders = found["dependence"]["senders"]
+    assert [index for index, lost in enumerate(senders) if lost is None] == [3, 7]
+    assert "10 most influential" in found["skipped"]["dependence_on_other_senders"]
+    assert found["delayed_influence"][0] > 0

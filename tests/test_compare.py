@@ -11,7 +11,7 @@ import probes
 import psutil
 import pytest
 from PIL import Image
-from probes import LEARNS
+from probes import LEARNS, QUIET
 
 import heedful
 from heedful import intervals
@@ -92,7 +92,7 @@ def test_the_page_plays_two_methods_from_one_start(finished, visit):
 
 
 def test_a_run_in_a_comparison_equals_the_same_run_alone(finished):
-    alone = heedful.train(WORLD, "il", steps=60_000, seed=1, settings=LEARNS, progress=False)
+    alone = heedful.train(WORLD, "il", steps=60_000, seed=1, settings=LEARNS, **QUIET)
     assert alone.result["score"] == finished[1]["rows"][1]["seed_scores"][1]
 
 

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 import zoo
-from probes import METHODS, SMALL, Secret, converse, lively, team_of
+from probes import METHODS, QUIET, SMALL, Secret, converse, lively, team_of
 
 import heedful
 from heedful.compiler import compiled
@@ -140,7 +140,7 @@ def test_a_new_run_starts_from_an_old_ones_weights_and_logs_to_tensorboard(store
 
 def test_samp_says_when_it_falls_back_and_refuses_a_target_that_cannot_fit(caplog):
     def train(**settings):
-        return heedful.train(Secret, "samp", steps=1, settings=SMALL | settings, progress=False)
+        return heedful.train(Secret, "samp", steps=1, settings=SMALL | settings, **QUIET)
 
     for target, message in [
         ([[0, 1], [1, 0]], "3 rows of 3"),

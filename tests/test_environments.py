@@ -12,7 +12,7 @@ import zoo
 from gymnasium import spaces
 from pettingzoo import AECEnv
 from pettingzoo.utils import parallel_to_aec
-from probes import LEARNS, SMALL
+from probes import LEARNS, QUIET, SMALL
 from scipy import stats
 
 import heedful
@@ -33,7 +33,7 @@ def rollout(env, length, method="il"):
     with closing(learner.game.world):
         driver = HostedDriver(learner, learner.game.world)
         rows = driver.collect(driver.begin(learner.game.team.build(0), 0, None))[2][0]
-    return jax.tree.map(lambda x: x[:, 0], rows)
+    return jax.tree.map(lambda x: x[:, 0], rows._replace(key=None))
 
 
 def test_row_i_is_agent_i_and_each_step_keeps_its_own_values():
@@ -68,7 +68,7 @@ def test_a_dict_gives_one_vector_in_any_order():
 
 
 def test_every_kind_of_space_trains_and_plays_once_loaded():
-    heedful.train(zoo.Odd, "commnet", steps=64, settings=SMALL, out="run", progress=False)
+    heedful.train(zoo.Odd, "commnet", steps=64, settings=SMALL, out="run", **QUIET)
     policy, env = heedful.load("run").policy(), zoo.Odd()
     chosen = [policy.act(env.reset(seed)[0]) for seed in range(100)]
     for agent, space in zoo.ODD_SPACES.items():
@@ -97,7 +97,7 @@ def test_the_chance_of_a_compound_action_is_that_of_the_unclipped_sample():
 
 
 def test_masks_and_padding_hold_everywhere(cli):
-    run = heedful.train(zoo.Masked, "ic3net", steps=200, settings=SMALL, out="run", progress=False)
+    run = heedful.train(zoo.Masked, "ic3net", steps=200, settings=SMALL, out="run", **QUIET)
     audit = run.audit(episodes=4)
     assert run.result["score"] == audit["score"] == 8 and audit["agents"] == ["a", "b"]
     assert audit["delayed_influence"] is None and "forked" in audit["skipped"]["delayed_influence"]
@@ -111,7 +111,7 @@ def test_masks_and_padding_hold_everywhere(cli):
 
 def test_unscaled_values_are_learnt_with_a_users_target_and_the_scaling_is_kept():
     settings = LEARNS | {"method.target": f"{ZOO}:b_hears_a", "train.eval_episodes": 32}
-    job = {"settings": settings, "progress": False}
+    job = {"settings": settings, **QUIET}
     run = heedful.train(zoo.Whisper, steps=25_000, out="run", **job)
     assert run.result["score"] > 3e4  # a silent team can get 2e4, and a perfect one 4e4
     assert run.result["attention"] == {"precision": 1, "recall": 1}
@@ -124,7 +124,7 @@ def test_unscaled_values_are_learnt_with_a_users_target_and_the_scaling_is_kept(
 
 
 def test_a_stopped_run_goes_on():
-    job = {"steps": 100, "settings": SMALL, "out": "run", "progress": False}
+    job = {"steps": 100, "settings": SMALL, "out": "run", **QUIET}
     first = heedful.train(zoo.Base, "il", **job)
     log = first.log
     max(first.path.glob("checkpoints/*")).unlink()
@@ -153,7 +153,7 @@ def test_check_names_the_fault_and_leaves_no_process(cli, fault, status, message
 def test_training_stops_with_the_users_traceback():
     before = set(psutil.Process().children())
     with pytest.raises(heedful.TrainingError, match=r"(?s)zoo.py.*in see.*my own mistake"):
-        heedful.train(zoo.Faulty, "il", settings=SMALL | {"world.fault": "raises"}, progress=False)
+        heedful.train(zoo.Faulty, "il", settings=SMALL | {"world.fault": "raises"}, **QUIET)
     assert set(psutil.Process().children()) <= before
 
 
@@ -245,7 +245,7 @@ def test_jaxmarl_keeps_its_last_observation_its_order_and_its_masks(jaxmarl):
 def test_a_real_jaxmarl_environment_with_unequal_agents_trains_and_is_audited(cli, jaxmarl):
     settings = SMALL | {"world.env_id": "MPE_simple_speaker_listener_v4"}
     settings |= {"world.action_type": "Continuous", "method.target": np.eye(2)[::-1]}
-    run = heedful.train("jaxmarl:make", steps=200, settings=settings, progress=False)
+    run = heedful.train("jaxmarl:make", steps=200, settings=settings, **QUIET)
     audit = run.audit(episodes=8)
     assert run.result["episode_steps"] == 26 and audit["agents"] == ["speaker_0", "listener_0"]
     assert audit["influence"][1][0] > 0 and audit["delayed_influence"][0] > 0

@@ -4,6 +4,8 @@ import runpy
 import sys
 from pathlib import Path
 
+from probes import QUIET
+
 import heedful
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -25,7 +27,7 @@ def test_own_method(capsys):
 
 def test_deploy(capsys, cli, monkeypatch):
     small = {"train.worlds": 4, "train.minibatches": 2, "train.optimiser": "adam"}
-    heedful.train("grid-predator-prey", steps=1, settings=small, out="run", progress=False)
+    heedful.train("grid-predator-prey", steps=1, settings=small, out="run", **QUIET)
     assert cli("export", "run", "--out=export")[0] == 0
     assert "already holds an export" in cli("export", "run", "--out=export")[2]
     monkeypatch.setattr(sys, "argv", ["deploy.py", "export", "grid-predator-prey"])

@@ -78,7 +78,7 @@ def test_a_hoisted_scan_equals_the_plain_one_and_leaves_one_product_in_its_loop(
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_tuned_products_round_their_operands_and_nothing_else(precision):
     rng = np.random.default_rng(0)
-    x, weight, slope = (rng.normal(size=s).astype("f") for s in [(9, 16), (32, 16), (9, 32)])
+    x, weight, slope = (rng.normal(size=s).astype("f") for s in [(19, 16), (32, 16), (19, 32)])
     gradient = jax.grad(lambda weight: (jnp.tensordot(x, weight, (-1, 1)) * slope).sum())
     rounded = [np.asarray(jnp.astype(matrix, precision), float) for matrix in (slope, x)]
     found = products.tuned(gradient, precision)(weight)

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import probes
 import pytest
-from probes import SMALL, Secret
+from probes import QUIET, SMALL, Secret
 
 import heedful
 from heedful.runs import checkpoints
@@ -31,7 +31,7 @@ STEPS = 20_000
 
 def train(out, seed=0, **more):
     return heedful.train(
-        WORLD, "dial", steps=STEPS, seed=seed, settings=STATEFUL | more, out=out, progress=False
+        WORLD, "dial", steps=STEPS, seed=seed, settings=STATEFUL | more, out=out, **QUIET
     )
 
 
@@ -53,7 +53,9 @@ def assert_same_run(run, other):
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory):
-    return train(tmp_path_factory.mktemp("whole"))
+    run = train(tmp_path_factory.mktemp("whole"))
+    run.report()
+    return run
 
 
 @pytest.fixture
@@ -170,18 +172,19 @@ def test_a_record_that_cannot_be_read_says_why(copy, content, cause):
 
 def test_world_settings_reach_evaluation_and_the_audit():
     heedful.train(
-        Secret, "random", settings={"world.pay": 100, "world.agents": 2}, out="run", progress=False
+        Secret, "random", settings={"world.pay": 100, "world.agents": 2}, out="run", **QUIET
     )
     run = heedful.load("run", world=Secret)
     assert run.evaluate()["score"] == pytest.approx(200, abs=20)
     assert run.evaluate(settings={"world.steps": 8})["score"] == pytest.approx(400, abs=30)
     audit = run.audit()
     assert audit["score"] == pytest.approx(200, abs=30) and len(audit["agents"]) == 2
+    assert run.replay(seed=1).arrays["score"][-1] in (100, 200, 300, 400)
 
 
 @pytest.mark.parametrize("names", [False, True])
 def test_only_a_nameless_team_can_change_size(names):
-    run = heedful.train(Secret, steps=1, settings=SMALL | {"model.names": names}, progress=False)
+    run = heedful.train(Secret, steps=1, settings=SMALL | {"model.names": names}, **QUIET)
     if names:
         with pytest.raises(heedful.UsageError, match=r"model\.names"):
             run.evaluate(settings={"world.agents": 5})
@@ -191,7 +194,6 @@ def test_only_a_nameless_team_can_change_size(names):
 
 def test_outside_code_never_gets_an_old_result_by_default():
     first, second = (
-        heedful.train(lambda pay=pay: Secret(pay=pay * 1.0), "random", progress=False)
-        for pay in (1, 1)
+        heedful.train(lambda pay=pay: Secret(pay=pay * 1.0), "random", **QUIET) for pay in (1, 1)
     )
     assert first.path != second.path

@@ -108,7 +108,7 @@ def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(cluster):
     assert set(listening) == {"127.0.0.1"}
     assert RunFolder(copied.parents[1]).log()[0] == first_row  # by its seconds, not trained again
     for seed in range(2):
-        local = heedful.train("mine.py:world", "commnet", seed=seed, **job)
+        local = heedful.train("mine.py:world", "commnet", seed=seed, report=False, **job)
         far = heedful.load(f"far/commnet/seed-{seed}")
         assert local.result["score"] == row["seed_scores"][seed]
         assert [line["steps"] for line in far.log] == [line["steps"] for line in local.log]

@@ -7,6 +7,7 @@ import pytest
 from probes import (
     LEARNS,
     METHODS,
+    QUIET,
     SMALL,
     Clock,
     Gamble,
@@ -184,7 +185,7 @@ def test_the_joint_reward_target_marks_pairs_that_were_both_rewarded():
     ],
 )
 def test_talkers_learn_to_pass_a_secret_and_silent_teams_cannot(method, settings, least, most):
-    run = heedful.train(Secret, method, steps=60_000, settings=LEARNS | settings, progress=False)
+    run = heedful.train(Secret, method, steps=60_000, settings=LEARNS | settings, **QUIET)
     assert least <= run.result["score"] <= most
     if method == "samp":
         assert run.result["attention"] == {"precision": 1, "recall": 1}
@@ -192,11 +193,11 @@ def test_talkers_learn_to_pass_a_secret_and_silent_teams_cannot(method, settings
 
 def test_odd_sizes_train_and_report_their_true_steps():
     one = {"train.worlds": 1, "train.rollout": 1, "train.minibatches": 1}
-    run = heedful.train(Secret, steps=9, settings=SMALL | one, progress=False)
+    run = heedful.train(Secret, steps=9, settings=SMALL | one, **QUIET)
     assert run.result["steps"] == 9
     assert all(np.isfinite(row["value_loss"]) for row in run.log)
     # Eight rows of four worlds, less the one row of each that shows a last observation.
-    assert heedful.train(Secret, steps=1, settings=SMALL, progress=False).result["steps"] == 28
+    assert heedful.train(Secret, steps=1, settings=SMALL, **QUIET).result["steps"] == 28
     with pytest.raises(
         heedful.UsageError, match=r"minibatches \(2\) must divide train.worlds \(3\)"
     ):
@@ -207,14 +208,14 @@ def test_odd_sizes_train_and_report_their_true_steps():
 def test_a_nan_stops_training_and_spares_the_last_checkpoint(what, tmp_path):
     settings = SMALL | {"world.what": what, "train.log_every": 32}
     with pytest.raises(heedful.TrainingError, match=f"step 96: an? {what} for agent 0 in world 0"):
-        heedful.train(Spoils, "il", steps=500, settings=settings, out=tmp_path, progress=False)
+        heedful.train(Spoils, "il", steps=500, settings=settings, out=tmp_path, **QUIET)
     last = checkpoints.newest(tmp_path / "checkpoints")
     assert last.steps == 64
     assert all(np.isfinite(array).all() for array in last.arrays.values())
 
 
 def test_evaluation_does_not_favour_short_episodes():
-    result = heedful.train(Gamble, "random", progress=False).evaluate(episodes=1001)
+    result = heedful.train(Gamble, "random", **QUIET).evaluate(episodes=1001)
     long_ones = (result["score"] - 1) / 99 * 1001
     assert result["episodes"] == 1001
     assert long_ones == pytest.approx(round(long_ones))
@@ -229,8 +230,11 @@ def test_nothing_grows_or_compiles_twice_over_2000_updates(tmp_path, caplog):
     settings = SMALL | {"train.steps": 2000 * 32, "train.eval_every": 1}
     with jax.log_compiles():
         training.train(
-            Recipe.named(Secret, "samp", 0).resolved(None, settings),
-            tmp_path,
+            [
+                training.Job(
+                    Recipe.named(Secret, "samp", 0).resolved(None, settings), tmp_path, replay=False
+                )
+            ],
             lambda row: marks.append((len(caplog.records), len(jax.live_arrays()))),
         )
     compilations, arrays = np.array(marks).T

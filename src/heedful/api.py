@@ -32,6 +32,7 @@ def train(
     start_from: Run | Place | None = None,
     out: Place | None = None,
     tensorboard: bool = False,
+    report: bool = True,
     progress: bool = True,
 ) -> Run:
     """Train one team and evaluate it. With the same `out`, continue where it stopped."""
@@ -42,11 +43,12 @@ def train(
     recipe = assembly.resolved(Recipe.named(world, method, seed), preset, given)
     assembly.explain_target([recipe], given)
     path = _folder(out, [recipe.world, recipe.method], recipe.flat(), recipe.is_built_in)
-    job = training.Job.of(recipe, path, tensorboard=tensorboard)
+    job = training.Job.of(recipe, path, tensorboard=tensorboard, replay=report)
     total = recipe.settings.train.steps
     with terminal.progress(str(path), progress) as update:
         training.train([job], lambda row: update(row["steps"], total, row["score"]))
-    page.write(path)
+    if report:
+        page.write(path)
     return Run(path, recipe)
 
 

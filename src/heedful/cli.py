@@ -181,7 +181,7 @@ def audit(
     Args:
         run: A run's folder.
         silent: An il run to compare with. Repeatable. Inside a comparison, they are found.
-        episodes: The default is 128.
+        episodes: The default is 128, or fewer for a large team or a PettingZoo environment.
         seed: Decides the episodes. The default is the run's.
     """
     from heedful.terminal import show_audit

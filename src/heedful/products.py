@@ -3,6 +3,7 @@
 It works on the traced function, so that it reaches the products that differentiation makes.
 """
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from heedful.hoisting import apply, read
 
-NARROWEST = 16  # casting a narrower matrix costs more than it saves
+NARROWEST = 16
 
 
 def tuned(function: Callable[..., Any], precision: str) -> Callable[..., Any]:
@@ -45,9 +46,15 @@ def _run(traced: ClosedJaxpr, precision: str, *arguments: Any) -> list[Any]:
 
 
 def _product(equation: JaxprEqn, precision: str, left: Any, right: Any) -> Any:
-    if all(matrix.ndim > 1 and matrix.shape[-1] >= NARROWEST for matrix in (left, right)):
-        left, right = left.astype(precision), right.astype(precision)
     summed, batched = axes = equation.params["dimension_numbers"]
+    inner = math.prod(left.shape[axis] for axis in summed[0])
+    # XLA has no bfloat16 kernel for some batched or thin products, and finds out only as it runs.
+    if (
+        not batched[0]
+        and inner
+        and min(inner, left.size // inner, right.size // inner) >= NARROWEST
+    ):
+        left, right = left.astype(precision), right.astype(precision)
     product = partial(jax.lax.dot_general, preferred_element_type=jnp.float32)
     # A weight's gradient sums over the leading axes, for which XLA first transposes the left side.
     is_gradient = all(

@@ -94,10 +94,12 @@ class Game:
             return jnp.outer(after.reward > 0, after.reward > 0)
         return None if name is None else now.targets.get(GIVEN if is_given(name) else name)
 
-    def act(self, brain: Brain, play: Play, key: PRNGKeyArray) -> tuple[Carry, Outcome]:
-        step = partial(self.team.step, mode="train")
-        step = step if self.precision == "float32" else products.tuned(step, self.precision)  # type: ignore[assignment]
-        return step(brain, play.carry, View.of(play.now), key)
+    def act(self, brain: Brain, play: Play, keys: PRNGKeyArray) -> tuple[Carry, Outcome]:
+        """In a batch of worlds."""
+        step = jax.vmap(partial(self.team.step, mode="train"), (None, 0, 0, 0))
+        if self.precision != "float32":
+            step = products.tuned(step, self.precision)
+        return step(brain, play.carry, jax.vmap(View.of)(play.now), keys)
 
     def record(self, play: Play, key: PRNGKeyArray, outcome: Outcome, after: TimeStep) -> Row:
         now = play.now
@@ -118,13 +120,11 @@ class Game:
     def collect(self, brain: Brain, play: Play, keys: PRNGKeyArray) -> Rollout:
         """A row from every world for each of `rollout_keys` but the last."""
 
-        def one(play: Play, team_key: PRNGKeyArray, world_key: PRNGKeyArray) -> tuple[Play, Row]:
-            carry, outcome = self.act(brain, play, team_key)
-            after = self.moved(play, carry, *self.respond(play, outcome, world_key))
-            return after, self.record(play, team_key, outcome, after.now)
-
         def step(play: Play, keys: PRNGKeyArray) -> tuple[Play, Any]:
-            after, row = jax.vmap(one)(play, keys[0], keys[1])
+            carry, outcome = self.act(brain, play, keys[0])
+            shown = jax.vmap(self.respond)(play, outcome, keys[1])
+            after = jax.vmap(self.moved)(play, carry, *shown)
+            row = jax.vmap(self.record)(play, keys[0], outcome, after.now)
             after, finished = restarted(play, after, lambda: jax.vmap(self.begin)(keys[1]))
             return after, (row, finished)
 
@@ -134,7 +134,7 @@ class Game:
     def closed(
         self, brain: Brain, play: Play, keys: PRNGKeyArray, rows: Row, finished: Finished
     ) -> Rollout:
-        last_value = jax.vmap(self.act, (None, 0, 0))(brain, play, keys)[1].value
+        last_value = self.act(brain, play, keys)[1].value
         return Rollout(play, rows, last_value, jax.tree.map(jnp.sum, finished))
 
     @property

@@ -101,6 +101,7 @@ def show_audit(audit: dict[str, Any]) -> None:
             *(text for way in WAYS for text in (number(of[way]["loss"]), interval(of[way]["ci"]))),
         ]
         for name, of in zip(["everyone", *agents], [lost, *lost["senders"]], strict=True)
+        if of
     ]
     show_grid(["score lost", "muted", "95% interval", "shuffled", "95% interval"], rows)
     later = " ".join(map(number, audit["delayed_influence"] or [None]))

@@ -33,7 +33,6 @@ from heedful.team import Team
 from heedful.turns import Mode
 
 log = logging.getLogger(__name__)
-AUDIT_EPISODES = {True: 128, False: 32}  # by whether the world is in JAX
 Place = str | Path
 Given = Mapping[str, Any] | None
 
@@ -85,7 +84,7 @@ class Run:
         train = recipe.settings.train
         with self._playing(recipe) as (game, brain):
             played = Episodes(game, train.greedy)
-            count = AUDIT_EPISODES[played.can_fork] if episodes is None else train.eval_episodes
+            count = played.batch_size if episodes is None else train.eval_episodes
             found = audit(played, brain, count, recipe.seed)
         matches = (self.result or self.evaluate())["attention"]
         attention = {"precision": None, "recall": None, "faithfulness": found.pop("faithfulness")}
@@ -96,7 +95,8 @@ class Run:
         if os.access(self.path, os.W_OK):
             RunFolder(self.path).write("audit", found)
             for folder in filter(None, [self.path, RunFolder(self.path).comparison]):
-                page.write(folder)
+                if (folder / page.FILE).exists():
+                    page.write(folder)
         return found
 
     def replay(self, settings: Given = None, seed: int | None = None) -> Replay:

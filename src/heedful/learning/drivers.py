@@ -128,7 +128,7 @@ class HostedDriver:
         return keys, seeds_of(keys[:-1, 1])
 
     def _acted(self, brain: Brain, play: Play, keys: PRNGKeyArray, time: Any) -> Any:
-        carry, outcome = jax.vmap(self._game.act, (None, 0, 0))(brain, play, keys[time, 0])
+        carry, outcome = self._game.act(brain, play, keys[time, 0])
         return carry, outcome._replace(sent=None, packets=None, heard=None)
 
     def _settled(

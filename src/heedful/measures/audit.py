@@ -11,7 +11,7 @@ from heedful.measures.dependence import dependence
 from heedful.measures.episodes import Episodes, Position
 from heedful.measures.influence import Delayed, Influence, Prober
 from heedful.measures.signalling import Signalling
-from heedful.measures.stage import Seen, Stage
+from heedful.measures.stage import SMALL_TEAM, Seen, Stage
 from heedful.measures.tapes import SAMPLED_ALTERNATIVES, Tapes
 
 HORIZON = 8
@@ -49,7 +49,12 @@ def audit(episodes: Episodes, brain: Brain, count: int, seed: int) -> dict[str, 
             signalling.add(position, seen)
 
     intact = stage.scores(brain, count, on_step=measure)
-    skipped = {}
+    findings, skipped = influence.findings(), {}
+    senders = np.argsort(-np.sum(findings["influence"], axis=0))[:SMALL_TEAM].tolist()
+    if team.spec.agents > SMALL_TEAM:
+        skipped["dependence_on_other_senders"] = (
+            f"only the {SMALL_TEAM} most influential are tried alone"
+        )
     if not episodes.can_fork:
         skipped["delayed_influence"] = "a PettingZoo environment cannot be forked in mid-episode"
     if team.method.discrete_bits and not team.spec.is_plain:
@@ -65,13 +70,13 @@ def audit(episodes: Episodes, brain: Brain, count: int, seed: int) -> dict[str, 
         "agents": list(episodes.game.world.interface.agents),
         "episodes": count,
         "score": float(intact.mean()),
-        **influence.findings(),
+        **findings,
         "mean_influence": influence.mean,
         "untrained_influence": baseline.mean,
         "delayed_influence": delayed.findings() if episodes.can_fork else None,
         "faithfulness": influence.faithfulness,
         "signalling": signalling and signalling.findings(),
-        "dependence": dependence(stage, brain, tapes, intact),
+        "dependence": dependence(stage, brain, tapes, intact, senders),
         "skipped": skipped,
     }
 

@@ -1,6 +1,6 @@
 """Does the team need its messages? The score lost without them, on paired episodes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ from heedful.measures.stage import Stage
 from heedful.measures.tapes import Tapes
 
 
-def dependence(stage: Stage, brain: Brain, tapes: Tapes, intact: np.ndarray) -> dict[str, Any]:
-    """`intact` holds the episodes' scores when nothing is tampered with."""
+def dependence(
+    stage: Stage, brain: Brain, tapes: Tapes, intact: np.ndarray, senders: Collection[int]
+) -> dict[str, Any]:
+    """`intact` holds the episodes' untouched scores. `senders` are tried alone."""
     agents, untouched = stage.team.spec.agents, stage.untouched
 
     def loss(tamper: Callable[[int], Tampering]) -> dict[str, Any]:
@@ -21,13 +23,13 @@ def dependence(stage: Stage, brain: Brain, tapes: Tapes, intact: np.ndarray) -> 
         return {"loss": float(losses.mean()), "ci": intervals.of_mean(losses)}
 
     def without(senders: np.ndarray) -> dict[str, Any]:
-        edges = np.broadcast_to(senders, untouched.muted.shape).copy()
+        edges, replaced = (np.broadcast_to(senders, like.shape).copy() for like in untouched[:2])
         return {
             "mute": loss(lambda time: untouched._replace(muted=edges)),
             "shuffle": loss(
-                lambda time: untouched._replace(replaced=edges, messages=tapes.at(time))
+                lambda time: untouched._replace(replaced=replaced, messages=tapes.at(time))
             ),
         }
 
-    each = [without(sender) for sender in np.eye(agents, dtype=bool)]
+    each = [without(np.arange(agents) == i) if i in senders else None for i in range(agents)]
     return without(np.ones(agents, bool)) | {"senders": each}

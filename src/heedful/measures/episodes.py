@@ -45,7 +45,7 @@ class Position(NamedTuple):
 
 class Tampering(NamedTuple):
     muted: Bool[np.ndarray, "episodes receivers senders"]
-    replaced: Bool[np.ndarray, "episodes receivers senders"]
+    replaced: Bool[np.ndarray, "episodes *receivers senders"]
     messages: Message  # [episodes, rounds, senders]
 
 

@@ -13,6 +13,8 @@ from heedful.distributions import Distribution
 from heedful.measures.episodes import Episodes, Moment, Player, Position, Tampering
 from heedful.methods import Message
 
+SMALL_TEAM = 10
+
 
 class Seen(NamedTuple):
     """What one step showed, in NumPy, with episodes on the first axis."""
@@ -35,7 +37,10 @@ class Stage(Player):
         silence = Message(
             np.zeros((*shape, self.team.widths[0]), np.float32), np.zeros(shape, bool)
         )
-        self.untouched = Tampering(nowhere, nowhere, silence)
+        # A payload for each edge slows a large team's every step by more than compiling twice does.
+        self.untouched = Tampering(
+            nowhere, nowhere[:, 0] if agents > SMALL_TEAM else nowhere, silence
+        )
 
     def starts(self, count: int, first: int = 0) -> Iterator[Position]:
         return self.positions(self.seed, count, first)
@@ -65,13 +70,15 @@ class Stage(Player):
 def _see(brain: Brain, moment: Moment) -> Seen:
     now, outcome = moment.before.now, moment.outcome
     payload, sent, _ = outcome.packets.message
-    everyone = jnp.arange(len(now.alive))
+    if payload.ndim == 4:  # with an axis of receivers
+        everyone = jnp.arange(len(now.alive))
+        payload, sent = payload[:, everyone, everyone], sent[:, everyone, everyone]
     return Seen(
         alive=now.alive,
         fresh=now.joined,
         action=outcome.decision.action,
         policy=outcome.policy,
         links=outcome.packets.links.any(0),
-        said=Message(payload[:, everyone, everyone], sent[:, everyone, everyone]),
+        said=Message(payload, sent),
         score=moment.after.totals["score"],
     )

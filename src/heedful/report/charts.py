@@ -43,7 +43,8 @@ STYLE: Any = {
 @matplotlib.rc_context(STYLE)
 def saved(figure: Figure, form: str) -> bytes:
     file = io.BytesIO()
-    figure.savefig(file, format=form, dpi=200)
+    undated = {"pdf": {"CreationDate": None}, "svg": {"Date": None}}  # so a rebuild changes nothing
+    figure.savefig(file, format=form, dpi=200, metadata=undated.get(form))
     figure.set_layout_engine("none")  # laid out once, however many forms it is saved in
     return file.getvalue()
 

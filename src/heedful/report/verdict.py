@@ -58,7 +58,7 @@ def _need(audit: Audit) -> Iterator[str]:
     else:
         yield f"The team shows no need of its messages: {costs}"
     senders = zip(audit["agents"], audit["dependence"]["senders"], strict=True)
-    needed = [name for name, lost in senders if all(map(_is_positive, lost.values()))]
+    needed = [name for name, lost in senders if lost and all(map(_is_positive, lost.values()))]
     if 0 < len(needed) < len(audit["agents"]):
         yield f"Taken one at a time, it needs those of {', '.join(needed)}."
 
