@@ -19,12 +19,12 @@ SMAX_3M = {"world.env_id": "HeuristicEnemySMAX", "world.num_allies": 3, "world.n
 JOBS = {
     "speaker-listener": ("mpe2.simple_speaker_listener_v4:parallel_env", {}, 1_000_000),
     "spread": ("mpe2.simple_spread_v4:parallel_env", {"world.continuous_actions": True}, 500_000),
-    "pursuit": (PURSUIT, {}, 200_000),
+    "pursuit": (PURSUIT, {}, 50_000),
     "smax": ("jaxmarl:make", SMAX_3M, 2_000_000),
 }
 
 
-def bare_speed(worlds: int, rounds: int = 300) -> float:
+def bare_speed(worlds: int, rounds: int = 96) -> float:
     """Of as many environments as a worker holds, under actions that were drawn beforehand."""
     envs = [registry.load("world", PURSUIT)() for _ in range(worlds)]
     for seed, env in enumerate(envs):
@@ -43,7 +43,7 @@ def overhead() -> None:
     cores, out = len(os.sched_getaffinity(0)), Path("runs", f"overhead-{time.time():.0f}")
     with ProcessPoolExecutor(cores) as pool:
         bare = sum(pool.map(bare_speed, [64 // cores] * cores))
-    job = ["--steps=2e4", "--set=train.eval_episodes=2", f"--out={out}"]
+    job = ["--steps=6144", "--set=train.eval_episodes=2", f"--out={out}"]
     speed = timing.heedful("train", PURSUIT, *job).output["steps_per_second"]
     print(f"pursuit: {bare:,.0f} steps/s bare, {speed:,.0f} in training, {speed / bare:.0%}")
 
@@ -56,6 +56,7 @@ if __name__ == "__main__":
         world, settings, steps = JOBS[name]
         job = ["train", world, *timing.sets(settings)]
         blind = timing.heedful(*job, "--method=random", f"--out=runs/{name}-random").output
+        job += ["--set=train.eval_episodes=32"] * (world == PURSUIT)  # each takes seconds
         run = timing.heedful(*job, f"--steps={steps}", f"--out=runs/{name}")
         scores = (
             f"{r['score']:.2f} (sd {r['score_std']:.2f}, {r['episodes']} episodes)"

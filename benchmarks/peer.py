@@ -57,8 +57,9 @@ def defaults(peer: dict[str, float], out: Path) -> None:
     """The whole command, from its start to its report, on a twentieth of the steps."""
     own = timing.heedful("train", *SPREAD, f"--steps={STEPS['ff'] // 20}", f"--out={out}")
     print(
-        f"defaults: JaxMARL scores {peer['score']:.1f} in {peer['seconds']:.0f} s; heedful"
-        f" {own.output['score']:.1f} in {own.seconds:.0f} s, {own.seconds / peer['seconds']:.2f} of the time"
+        f"defaults: JaxMARL scores {peer['score']:.1f} in {peer['seconds']:.0f} s;",
+        f"heedful {own.output['score']:.1f} in {own.seconds:.0f} s,",
+        f"{own.seconds / peer['seconds']:.2f} of the time",
     )
 
 

@@ -37,7 +37,7 @@ class Units(NamedTuple):
     high: np.ndarray
 
     def convert(self, action: Any, xp: Any = np) -> Any:
-        offset, scale, low, high = (xp.broadcast_to(table, action.shape) for table in self)
+        offset, scale, low, high = self
         return xp.minimum(xp.maximum(offset + scale * action, low), high)
 
 
@@ -108,7 +108,7 @@ class Interface:
     def legal(self, agent: int, mask: Any = None, xp: Any = np) -> Any:
         """Which options and controls an agent may use, given the environment's mask, if any."""
         slots, count = self._slots[self.role_of[agent]]
-        if mask is None:
+        if mask is None or not count:
             return slots != count
         flat = xp.concatenate([xp.asarray(part).ravel() != 0 for part in _flattened(mask)])
         if flat.size != count:
@@ -142,7 +142,7 @@ class Interface:
 def mask_in(observation: Any, info: Any) -> Any:
     """An agent's action mask, from either of the places where PettingZoo allows one."""
     for place in (observation, info):
-        if isinstance(place, Mapping) and place.get(MASK) is not None:
+        if hasattr(place, "get") and place.get(MASK) is not None:
             return place[MASK]
     return None
 

@@ -84,11 +84,11 @@ class Recipe:
             return factory(**arguments)
         except UsageError:
             raise
-        except (TypeError, ValueError, AssertionError) as error:
+        except (TypeError, ValueError, AssertionError, ImportError) as error:
             # A factory that takes any keyword finds a wrong one only now.
             place = traceback.extract_tb(error.__traceback__)[-1]
             raise UsageError(
-                f"{getattr(self, kind)} refused its settings, {arguments}:"
+                f"{getattr(self, kind)} could not be made with {arguments}:"
                 f" {error} ({place.filename}, line {place.lineno})"
             ) from error
 

@@ -32,10 +32,11 @@ class Space:
     def of(cls, space: Any, is_action: bool) -> "Space":
         """From Gymnasium's or JaxMARL's, whose classes have the same names."""
         names = {base.__name__ for base in type(space).__mro__}
-        if names & {"Dict", "Tuple"}:
-            keys = sorted(space.spaces, key=str) if "Dict" in names else range(len(space.spaces))
-            parts = tuple((key, cls.of(space.spaces[key], is_action)) for key in keys)
-            return cls("dict" if "Dict" in names else "tuple", parts=parts)
+        if names & {"Dict", "dict", "Tuple"}:
+            inner, is_tuple = getattr(space, "spaces", space), "Tuple" in names
+            keys = range(len(inner)) if is_tuple else sorted(inner, key=str)
+            parts = tuple((key, cls.of(inner[key], is_action)) for key in keys)
+            return cls("tuple" if is_tuple else "dict", parts=parts)
         if not names & {"Box", "Discrete", "MultiDiscrete", "MultiBinary"}:
             raise UsageError(f"a {type(space).__name__} space has no fixed size")
         shape, dtype = tuple(map(int, np.ravel(space.shape))), np.dtype(space.dtype).name
@@ -103,11 +104,12 @@ class Space:
             return parts if self.kind == "dict" else tuple(parts.values())
         first = starts[self.kind]
         starts[self.kind] += self.values
+        if xp is np and self.kind == "discrete" and not self.shape:  # the commonest, done quickly
+            return np.dtype(self.dtype).type(vector[first])
         values = vector[first : first + self.values].reshape(self.shape)
         if self.kind == "real" and not self.dtype.startswith("float"):
             values = xp.round(values)
-        values = values.astype(self.dtype)
-        return values[()] if self.kind == "discrete" else values
+        return values.astype(self.dtype)
 
     @cached_property
     def _one_hot(self) -> tuple[np.ndarray, np.ndarray]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from heedful.core import Spec, TimeStep, World, stream
 from heedful.interface import MASK, Interface, mask_in
-from heedful.limits import LONGEST_OUTSIDE_EPISODE
+from heedful.limits import LONGEST_OUTSIDE_EPISODE, UsageError
 
 
 class State(NamedTuple):
@@ -80,6 +80,10 @@ class JaxMARLWorld(World):
         interface, rows, masks = self.interface, [], []
         offered = self._env.get_avail_actions(inner) if self._offers_masks else {}
         for index, agent in enumerate(self._agents):
+            if isinstance(observations, dict) and agent not in observations:
+                raise UsageError(
+                    f"The observations are not by agent: {agent} is not among {[*observations]}."
+                )
             row = interface.encode(index, observations[agent], jnp).astype(float)
             rows.append(jnp.pad(row, (0, interface.observation_size - len(row))))
             masks.append(mask_in(observations[agent], {MASK: offered.get(agent)}))

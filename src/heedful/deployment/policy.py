@@ -25,7 +25,12 @@ class Policy:
     def __init__(self, team: Team, brain: Brain, interface: Interface, mode: Mode, seed: int):
         self._interface, self._agents = interface, team.spec.agents
         self._index = {name: index for index, name in enumerate(interface.agents)}
-        self._padding = np.stack([interface.legal(agent) for agent in range(self._agents)])
+        # All that a step reads goes in one table, because each argument costs as much as the step.
+        # A row is an observation, whether its agent is alive and fresh, its mask, and the clock.
+        size = self._size = interface.observation_size
+        padding = np.stack([interface.legal(agent) for agent in range(self._agents)])
+        self._empty = np.pad(padding.astype(np.float32), ((0, 0), (size + 2, 1)))
+        self._clock = 0
         used = {
             "links": team.widths[0] > 0,
             "distances": team.channel.range is not None,
@@ -33,16 +38,14 @@ class Policy:
         }
         self._cues = [cue for cue in interface.cues if cue != MASK and used.get(cue, True)]
         self._blank, shape = jax.tree.flatten(team.start())
-        self._clock = np.array([seed, 0], np.uint32)
 
-        # The weights are constants and the arguments are flat, since passing a tree takes longer
-        # than the step does.
-        def step(carry: list[Any], clock: Any, observation: Any, flags: Any, cues: Any) -> Any:
+        def step(carry: list[Any], table: Any, cues: Any) -> Any:
+            flags, clock = table[:, size:-1] != 0, table[0, -1].view(jnp.uint32)
             rest = (cues.get(name) for name in ("links", "distances", "signal"))
-            view = View(observation, flags[:, 0], flags[:, 1], flags[:, 2:], *rest)
+            view = View(table[:, :size], flags[:, 0], flags[:, 1], flags[:, 2:], *rest)
             weights, before = jax.tree.map(jnp.asarray, brain), jax.tree.unflatten(shape, carry)
-            after, outcome = team.step(weights, before, view, stream(*clock), mode)
-            return jax.tree.leaves(after), outcome.decision.action
+            after, outcome = team.step(weights, before, view, stream(np.uint32(seed), clock), mode)
+            return jax.tree.leaves(after), outcome.decision.action.reshape(len(table), -1)
 
         self._step = compiled(step)
         self.reset()
@@ -56,28 +59,27 @@ class Policy:
         interface = self._interface
         infos = infos or getattr(observations, "infos", None) or {}
         slots = {agent: self._slot(agent) for agent in observations if agent != CENTRAL_STATE}
-        observation = np.zeros((self._agents, interface.observation_size), np.float32)
-        alive, legal = np.zeros(self._agents, bool), self._padding.copy()
+        table, size, alive = self._empty.copy(), self._size, np.zeros(self._agents, bool)
         for agent, slot in slots.items():
             row = interface.encode(slot, observations[agent])
-            observation[slot, : len(row)], alive[slot] = row, True
-            mask = mask_in(observations[agent], infos.get(agent))
-            if mask is not None:
-                legal[slot] = interface.legal(slot, mask)
+            table[slot, : len(row)], alive[slot] = row, True
+            if (mask := mask_in(observations[agent], infos.get(agent))) is not None:
+                table[slot, size + 2 : -1] = interface.legal(slot, mask)
             elif MASK in interface.cues and agent not in infos:
                 raise _lacks(MASK, agent)
         cues = {cue: self._gathered(cue, slots, infos) for cue in self._cues}
-        alive &= cues.pop("alive", True)
-        fresh = ~alive | ~self._was_alive | cues.pop("joined", False)
-        observation[~alive] = 0
-        if not np.isfinite(observation).all():
-            agent = interface.agents[np.isfinite(observation).all(1).argmin()]
+        if "alive" in cues:
+            alive &= cues.pop("alive")
+            table[~alive, :size] = 0
+        if not np.isfinite(table).all():
+            agent = interface.agents[np.isfinite(table).all(1).argmin()]
             raise UsageError(f"{agent}'s observation is not finite.")
-        flags = np.concatenate([alive[:, None], fresh[:, None], legal], axis=1)
-        self._clock = self._clock + np.array([0, 1], np.uint32)
-        self._carry, actions = self._step(self._carry, self._clock, observation, flags, cues)
-        self._was_alive = alive
-        actions = interface.units.convert(np.asarray(actions).reshape(self._agents, -1))
+        table[:, size] = alive
+        table[:, size + 1] = ~(alive & self._was_alive) | cues.pop("joined", False)
+        self._clock, self._was_alive = (self._clock + 1) % 2**32, alive
+        table.view(np.uint32)[0, -1] = self._clock
+        self._carry, actions = self._step(self._carry, table, cues)
+        actions = interface.units.convert(np.asarray(actions))
         return {agent: interface.decode(slot, actions[slot]) for agent, slot in slots.items()}
 
     def _slot(self, agent: Any) -> int:

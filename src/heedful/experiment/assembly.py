@@ -30,22 +30,24 @@ from heedful.team import Team
 log = logging.getLogger(__name__)
 #: The same on every machine, so that the same command always means the same run.
 DEFAULT_BYTES = 3 * 2**30
+#: In a batch. More only fall out of a CPU's caches, and leave fewer updates.
+DEFAULT_AGENT_STEPS, SHORTEST_SIDE = 128 * 32 * 5, 16
+LARGE_TEAM = 20
 
 
 def resolved(recipe: Recipe, preset: str | None, given: Flat) -> Recipe:
     """A recipe with defaults that suit its device, its kind of world and its size."""
     given = _inherited(recipe, given) | given
     world = world_of(recipe.resolved(preset, given))
-    facts = {"device": device(), "kind": world.kind}
-    recipe = recipe.resolved(preset, given, facts)
-    team, train = team_of(recipe, world.spec), recipe.settings.train
-    while "train.worlds" not in given and train.worlds > 1:
-        if bytes_needed(team, train) <= DEFAULT_BYTES * (4 if facts["device"] == "gpu" else 1):
-            break
-        worlds = train.worlds // 2
-        minibatches = given.get("train.minibatches", min(train.minibatches, worlds))
-        recipe = recipe.changed({"train.worlds": worlds, "train.minibatches": minibatches})
+    size = "large" if world.spec.agents > LARGE_TEAM else "small"
+    recipe = recipe.resolved(preset, given, {"device": device(), "kind": world.kind, "size": size})
+    team = team_of(recipe, world.spec)
+    while (key := _too_large(team, recipe.settings.train, given)) is not None:
         train = recipe.settings.train
+        smaller = {f"train.{key}": getattr(train, key) // 2}
+        if key == "worlds" and "train.minibatches" not in given:
+            smaller["train.minibatches"] = min(train.minibatches, train.worlds // 2)
+        recipe = recipe.changed(smaller)
     return recipe
 
 
@@ -134,6 +136,19 @@ def bytes_needed(team: Team, train: TrainSettings) -> int:
     return 4 * (
         rows * (values + 2 * agents) + rows // train.minibatches * activations + 6 * weights
     )
+
+
+def _too_large(team: Team, train: TrainSettings, given: Flat) -> str | None:
+    """Which of a batch's default sizes to halve, if any."""
+    is_gpu = device() == "gpu"
+    free = [key for key in ("worlds", "rollout") if f"train.{key}" not in given]
+    is_wide = train.worlds * train.rollout * team.spec.agents > DEFAULT_AGENT_STEPS
+    if is_wide and not is_gpu and len(free) == 2:
+        for key in free:
+            if getattr(train, key) > SHORTEST_SIDE:
+                return key
+    is_heavy = bytes_needed(team, train) > DEFAULT_BYTES * (4 if is_gpu else 1)
+    return "worlds" if is_heavy and "worlds" in free and train.worlds > 1 else None
 
 
 def _inherited(recipe: Recipe, given: Flat) -> Flat:

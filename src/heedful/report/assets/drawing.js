@@ -126,7 +126,7 @@ function drawObservation(box, replay, step, chosen) {
 function drawChoice(box, replay, step, chosen) {
   const { arrays, agents, outline } = replay, isHere = slice(arrays.alive, step)[chosen];
   const action = slice(arrays.action, step, chosen), policy = slice(arrays.policy, step, chosen);
-  const columns = [[arrays.influence ? "with all messages" : "", policy]];
+  const columns = [[arrays.influence ? "as it was" : "", policy]];
   if (arrays.influence && isHere) {
     const nats = slice(arrays.influence, step, chosen), most = Math.max(...nats);
     const name = most > 0 ? `without ${agents[nats.indexOf(most)]}` : "without any one";
