@@ -13,8 +13,8 @@ import timing
 
 HERE = Path(__file__).parent
 SPREAD = ["jaxmarl:make", "--set=world.env_id=MPE_simple_spread_v3"]
-STEPS = {"ff": 3_000_000, "rnn": 400_000}
-FOUR_SEED_STEPS = 1_000_000
+STEPS = {"ff": 3_000_000, "rnn": 300_000}
+FOUR_SEED_STEPS = 600_000
 GPU_BATCH = {"train.worlds": 16_384, "train.rollout": 16, "train.minibatches": 4}
 
 

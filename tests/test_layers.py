@@ -83,3 +83,25 @@ def test_tuned_products_round_their_operands_and_nothing_else(precision):
     rounded = [np.asarray(jnp.astype(matrix, precision), float) for matrix in (slope, x)]
     found = products.tuned(gradient, precision)(weight)
     np.testing.assert_allclose(found, rounded[0].T @ rounded[1], atol=1e-5)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
+def test_a_tuned_recurrence_has_the_same_gradient_and_no_weight_sum_in_its_loop(
+    precision, tolerance
+):
+    rng = np.random.default_rng(0)
+    cell, inputs = layers.GRU(16, rng), rng.normal(size=(5, 17, 16)).astype("f")
+
+    def loss(cell):
+        def step(state, x):
+            return jax.vmap(cell)(x, state), state[0]
+
+        return (jax.lax.scan(step, (inputs[0],), inputs)[1] ** 2).mean()
+
+    gradient = products.tuned(jax.grad(loss), precision)
+    for found, exact in zip(
+        *map(jax.tree.leaves, (gradient(cell), jax.grad(loss)(cell))), strict=True
+    ):
+        np.testing.assert_allclose(found, exact, atol=tolerance * np.abs(exact).max())
+    loops = [step for step in jax.make_jaxpr(gradient)(cell).eqns if step.primitive.name == "scan"]
+    assert str(loops[-1].params["jaxpr"]).count("dot_general") == 1

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from heedful import products
+from heedful import hoisting, products
 from heedful.brain import Brain
 from heedful.core import Environment, TimeStep, World, select
 from heedful.targets import GIVEN, JOINT_REWARD, TargetFunction, given_by, is_given
@@ -128,7 +128,7 @@ class Game:
             after, finished = restarted(play, after, lambda: jax.vmap(self.begin)(keys[1]))
             return after, (row, finished)
 
-        play, (rows, finished) = jax.lax.scan(step, play, keys[:-1])
+        play, (rows, finished) = hoisting.scan(step, play, keys[:-1])
         return self.closed(brain, play, keys[-1, 0], rows, finished)
 
     def closed(
