@@ -151,6 +151,16 @@ def test_an_outside_world_shows_its_own_frames_and_its_names_stay_text(visit, cl
     assert "<b>" not in run._repr_html_() and run._repr_html_().startswith("<iframe sandbox")
 
 
+def test_a_broken_renderer_costs_only_the_frames(caplog):
+    class Blind(zoo.Masked):
+        def render(self):
+            raise OSError("no display")
+
+    run = heedful.train(Blind, "random", settings={"train.eval_episodes": 1}, progress=False)
+    assert "no display" in caplog.text and (run.path / "report.html").exists()
+    assert not run.replay().pictures and run.replay().arrays["score"][-1] == 8
+
+
 def test_a_gif_draws_the_scene_under_the_runs_own_settings(run, cli):
     assert cli("render", run.path, "--out=team.gif")[0] == 0
     with Image.open("team.gif") as gif:

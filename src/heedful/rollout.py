@@ -96,7 +96,7 @@ class Game:
 
     def act(self, brain: Brain, play: Play, keys: PRNGKeyArray) -> tuple[Carry, Outcome]:
         """In a batch of worlds."""
-        step = jax.vmap(partial(self.team.step, mode="train"), (None, 0, 0, 0))
+        step: Callable[..., Any] = jax.vmap(partial(self.team.step, mode="train"), (None, 0, 0, 0))
         if self.precision != "float32":
             step = products.tuned(step, self.precision)
         return step(brain, play.carry, jax.vmap(View.of)(play.now), keys)

@@ -1,6 +1,7 @@
 """Records an episode for a replay: its scenes, its talk, and what each message changed."""
 
 import io
+import logging
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,14 @@ from PIL import Image
 
 from heedful.brain import Brain
 from heedful.counterfactual import on_each_edge
+from heedful.limits import TrainingError, UsageError
 from heedful.measures.episodes import Episodes, Moment, Player
 from heedful.methods import Message
 from heedful.runs.replays import Replay
 from heedful.scene import Shapes
 from heedful.turns import View
 
+log = logging.getLogger(__name__)
 MOST_STEPS, FEWEST_STEPS = 500, 10
 MOST_EDGES = 500_000  # over all steps
 LARGEST_PROBED_TEAM = 64  # since muting each sender in turn takes agents cubed
@@ -27,8 +30,19 @@ PICTURE_SIDE, MOST_PICTURE_BYTES = 360, 1_000_000
 
 def record(episodes: Episodes, brain: Brain, seed: int, trained_steps: int) -> Replay:
     """The first of the seed's evaluation episodes, so the same for every method."""
+    try:
+        return _record(episodes, brain, seed, trained_steps, rendering=True)
+    except (TrainingError, UsageError) as error:  # a broken renderer must not cost the report
+        log.warning("The replay has no frames, because rendering failed. %s", error)
+        episodes.game.world.close()
+        return _record(episodes, brain, seed, trained_steps, rendering=False)
+
+
+def _record(
+    episodes: Episodes, brain: Brain, seed: int, trained_steps: int, rendering: bool
+) -> Replay:
     camera, spec = _Camera(episodes), episodes.game.team.spec
-    player = Player(episodes, camera.frame, size=1, rendering=True)
+    player = Player(episodes, camera.frame, size=1, rendering=rendering)
     most = min(max(MOST_EDGES // spec.agents**2, FEWEST_STEPS), MOST_STEPS)
     position, frames, pictures = next(player.positions(seed, 1)), list[Any](), list[bytes]()
     brain = jax.device_put(brain)
@@ -37,7 +51,7 @@ def record(episodes: Episodes, brain: Brain, seed: int, trained_steps: int) -> R
         and len(frames) < most
         and sum(len(picture) for picture in pictures) < MOST_PICTURE_BYTES
     ):
-        if player.herd and (picture := player.herd.picture()) is not None:
+        if rendering and player.herd and (picture := player.herd.picture()) is not None:
             pictures.append(_compressed(picture))
         position, frame = player.step(brain, position)
         frames.append(frame)
