@@ -91,7 +91,10 @@ def test_the_paper_preset_builds_the_papers_network():
         (f"train {PPT} --set train.learning_rate=nan", "finite"),
         (f"train {PPT} --set method.target=inview", "Did you mean in_view?"),
         (f"train {PPT} --set world.predators=1e6", "less than or equal to 1000"),
-        (f"train {PPT} --set world.predators=1000", "the limit is this machine's"),
+        (
+            f"train {PPT} --set world.predators=1000 --set train.worlds=128",
+            "the limit is this machine's",
+        ),
         (f"train {PPT} --set world.radius=40", "world.radius must be less"),
         (f"train {PPT} --steps=-5", "greater than or equal to 1"),
         (f"train {PPT} --seed=-1", "A seed is a whole number"),
