@@ -87,13 +87,10 @@ def crowd(predators: int) -> dict[str, Any]:
 
 def teams(folder: Path) -> None:
     for predators, steps in [(5, 500_000), (50, 20_000), (200, 1_500)]:
-        for named in (True, False):
-            settings = crowd(predators) | {"world.named": named, "world.max_steps": 100}
-            job = [*timing.sets(settings | {"train.eval_episodes": 1}), f"--steps={steps}"]
-            run = timing.heedful("train", WORLD, *job, f"--out={folder}/{predators}-{named}")
-            print(
-                f"{predators}, named={named}: {run.output['steps_per_second']:,.0f} steps/s, {run}"
-            )
+        settings = crowd(predators) | {"world.max_steps": 100, "train.eval_episodes": 1}
+        job = [*timing.sets(settings), f"--steps={steps}", f"--out={folder}/{predators}"]
+        run = timing.heedful("train", WORLD, *job)
+        print(f"{predators} predators: {run.output['steps_per_second']:,.0f} steps/s, {run}")
 
 
 def each_command(folder: Path, world: str, *options: str, steps: int = 100_000) -> None:
