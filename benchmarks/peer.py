@@ -15,7 +15,8 @@ HERE = Path(__file__).parent
 SPREAD = ["jaxmarl:make", "--set=world.env_id=MPE_simple_spread_v3"]
 STEPS = {"ff": 3_000_000, "rnn": 300_000}
 FOUR_SEED_STEPS = 600_000
-GPU_BATCH = {"train.worlds": 16_384, "train.rollout": 16, "train.minibatches": 4}
+GPU_STEPS, GPU_WORLDS = 20_000_000, 4096
+GPU_BATCH = {"train.worlds": 32_768, "train.rollout": 16, "train.minibatches": 4}
 
 
 def theirs(kind: str, seeds: int, steps: int, *worlds: int) -> dict[str, float]:
@@ -64,13 +65,13 @@ def defaults(peer: dict[str, float], out: Path) -> None:
 
 
 def gpu(out: Path) -> None:
-    """Both sides with as many worlds as a GPU wants, and then SAMP."""
+    """SAMP, and then both sides, with as many worlds as a GPU wants."""
+    job = ["--steps=5e7", *timing.sets(GPU_BATCH), f"--out={out / 'samp'}"]
+    run = timing.heedful("train", "predator-prey-toxin", *job)
+    print(f"samp on predator-prey-toxin: {run.output['steps_per_second']:,.0f} steps/s, {run}")
     for kind in STEPS:
-        own = ours(kind, 10**8, out / kind, "--set=train.worlds=4096")
-        show(f"{kind}, 4096 worlds", theirs(kind, 1, 10**8, 4096), own)
-    job = ["--steps=2e8", *timing.sets(GPU_BATCH), f"--out={out / 'samp'}"]
-    speed = timing.heedful("train", "predator-prey-toxin", *job).output["steps_per_second"]
-    print(f"samp on predator-prey-toxin: {speed:,.0f} steps/s")
+        own = ours(kind, GPU_STEPS, out / kind, f"--set=train.worlds={GPU_WORLDS}")
+        show(f"{kind}, {GPU_WORLDS} worlds", theirs(kind, 1, GPU_STEPS, GPU_WORLDS), own)
 
 
 if __name__ == "__main__":

@@ -45,7 +45,9 @@ def test_vain(kernel, sign):
 
 @pytest.mark.parametrize("name", ["amp", "samp"])
 @pytest.mark.parametrize("context", [False, True])
-def test_additive_attention(name, context):
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_additive_attention(name, context, on_cpu, monkeypatch):
+    monkeypatch.setattr("heedful.methods.base.on_cpu", lambda: on_cpu)
     ours, w = hear(name, width=None, context=context)
     terms = [
         expit(w["v"] @ np.tanh(w["W"] @ M[0] + w["U"] @ M[j]))

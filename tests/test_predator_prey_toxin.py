@@ -8,6 +8,7 @@ from scipy import stats
 
 from heedful.compiler import compiled
 from heedful.core import stream
+from heedful.worlds.lanes import random_words
 from heedful.worlds.predator_prey_toxin import Discs, PredatorPreyToxin, State
 
 
@@ -73,9 +74,9 @@ def reference_observation(world, at, velocity, discs):
     "settings",
     [{}, {"size": 80, "named": False}, {"size": 120, "predators": 3, "prey": 45, "toxins": 25}],
 )
-def test_agrees_with_the_reference_step_by_step(settings):
-    from heedful.worlds.lanes import random_words
-
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_agrees_with_the_reference_step_by_step(settings, on_cpu, monkeypatch):
+    monkeypatch.setattr("heedful.worlds.rays.on_cpu", lambda: on_cpu)
     world, rng = PredatorPreyToxin(**settings), np.random.default_rng(0)
     step = compiled(jax.vmap(world.step))
     scatter = jax.jit(

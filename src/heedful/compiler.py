@@ -15,17 +15,31 @@ CPU_OPTIONS = {
 }
 if jax.__version_info__ < (0, 11):  # its older code generator takes half as long, and runs as fast
     CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+# Whole loops go into one CUDA graph, so that the host does not launch each small kernel.
+GPU_OPTIONS = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_gpu_command_buffer_scheduling_mode": "CONCURRENT",
+}
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
+def barrier(values: Any) -> Any:
+    """Keep XLA from fusing across `values` on a CPU. On a GPU, each fusion saves a launch."""
+    return jax.lax.optimization_barrier(values) if on_cpu() else values
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
     """`jax.jit`, for a function that is called from Python and not from other compiled code."""
-    on_cpu = jax.default_backend() == "cpu"
-    return jax.jit(function, compiler_options=CPU_OPTIONS if on_cpu else None, **options)
+    return jax.jit(function, compiler_options=CPU_OPTIONS if on_cpu() else GPU_OPTIONS, **options)
 
 
 def device() -> str:
     """The kind of device, as tuned defaults know it. Only Linux lists a processor's features."""
-    if jax.default_backend() != "cpu":
+    if not on_cpu():
         return "gpu"
     features = Path("/proc/cpuinfo")
     is_fast = features.exists() and "avx512_bf16" in features.read_text()

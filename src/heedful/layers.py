@@ -7,6 +7,8 @@ import numpy as np
 from jax.nn import relu, sigmoid
 from jaxtyping import Array, ArrayLike, Float
 
+from heedful.compiler import barrier
+
 Vector = Float[Array, " width"]
 RELU_GAIN = 2**0.5
 
@@ -26,8 +28,7 @@ class Linear(eqx.Module):
     def __call__(self, x: Array) -> Array:
         # On a CPU the weight's gradient is twice as fast in this layout, and a product that XLA
         # has fused with its neighbours is several times slower than one that stands alone.
-        alone = jax.lax.optimization_barrier
-        y = alone(jnp.tensordot(alone(x), self.weight, axes=(-1, 1)))
+        y = barrier(jnp.tensordot(barrier(x), self.weight, axes=(-1, 1)))
         return y + jnp.broadcast_to(self.bias, y.shape)
 
 
@@ -89,10 +90,8 @@ tanh.defjvps(lambda tangent, y, x: tangent * (1 - y * y))
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
     """log(1 + e^x). On a CPU, `log1p` is never vectorised, and `log` only on a flat array."""
-    flat = jax.lax.optimization_barrier(x.ravel())
-    return jax.lax.optimization_barrier(relu(flat) - jnp.log(sigmoid(jnp.abs(flat)))).reshape(
-        x.shape
-    )
+    flat = barrier(x.ravel())
+    return barrier(relu(flat) - jnp.log(sigmoid(jnp.abs(flat)))).reshape(x.shape)
 
 
 softplus.defjvps(lambda tangent, y, x: tangent * sigmoid(x))

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
+from heedful.compiler import barrier
 from heedful.hoisting import Values, apply, read
 
 NARROWEST = 16
@@ -56,7 +57,7 @@ def _product(left: Any, right: Any, *, axes: Any, precision: str) -> Any:
     sides = zip(summed, (left, right), strict=True)
     is_gradient = all(sorted(own) == [*range(matrix.ndim - 1)] for own, matrix in sides)
     if is_gradient and left.size > right.size + left.shape[-1] * right.shape[-1]:
-        return jax.lax.optimization_barrier(product(right, left, (summed[::-1], batched))).T
+        return barrier(product(right, left, (summed[::-1], batched))).T
     return product(left, right, axes)
 
 

@@ -7,12 +7,11 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-import jax
 import loky
 import psutil
 from loky.backend import get_context
 
-from heedful.compiler import keep_compilations
+from heedful.compiler import keep_compilations, on_cpu
 from heedful.experiment import training
 from heedful.experiment.assembly import memory_limit
 from heedful.experiment.training import Job
@@ -22,7 +21,7 @@ POLL_SECONDS = 0.5
 
 
 def train_all(jobs: Sequence[Job], bytes_each: int, on_wait: Callable[[], None]) -> None:
-    if jax.default_backend() != "cpu":  # processes would fight over an accelerator's memory
+    if not on_cpu():  # processes would fight over an accelerator's memory
         for group in together(jobs, most=max(memory_limit() // (2 * bytes_each), 1)):
             training.train(group, lambda row: on_wait())
         return

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
+from heedful.compiler import barrier, on_cpu
 from heedful.core import AnyArray
 from heedful.layers import Linear, Vector, tanh
 from heedful.limits import Width
@@ -59,8 +60,11 @@ class Inbox(NamedTuple):
 
     def total(self, weights: Float[Array, " senders"], values: Array | None = None) -> Vector:
         """A weighted sum over what arrived: of the payloads, or of `values` made from them."""
-        operands = jnp.where(self.arrived, weights, 0), self.unmasked if values is None else values
-        return jnp.matmul(*jax.lax.optimization_barrier(operands))  # see `Linear` for why
+        weights = jnp.where(self.arrived, weights, 0)
+        values = self.unmasked if values is None else values
+        if not on_cpu():  # a GPU's matrix units waste most of their width on so few senders
+            return (weights[:, None] * values).sum(0)
+        return jnp.matmul(*barrier((weights, values)))  # see `Linear` for why
 
     def softmax(self, scores: Float[Array, " senders"], own_score: Any = -1e9) -> Array:
         """Weights over what arrived. With an `own_score`, the rest of 1 is the agent's own."""

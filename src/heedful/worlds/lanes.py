@@ -12,6 +12,8 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, UInt32
 
+from heedful.compiler import barrier
+
 
 def worlds_last(function: Callable[..., Any]) -> Callable[..., Any]:
     """Turn a function whose arrays all end in an axis of worlds into one for a single world."""
@@ -27,7 +29,7 @@ def worlds_last(function: Callable[..., Any]) -> Callable[..., Any]:
             return jnp.moveaxis(x if has_axis else jnp.broadcast_to(x, (worlds, *x.shape)), 0, -1)
 
         # The barrier keeps XLA from folding the transposes into the arithmetic.
-        inputs = jax.lax.optimization_barrier(jax.tree.map(to_last, list(args), batched))
+        inputs = barrier(jax.tree.map(to_last, list(args), batched))
         results = function(*inputs)
         first = jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), results)
         return first, jax.tree.map(lambda _: True, results)

@@ -1,7 +1,7 @@
 """The predators' eyes: a fan of rays, each of which reports the wall and one disc.
 
-An agent has few discs within reach, so it lists those and casts rays at them alone. What a ray
-makes of a disc is packed into one integer, a *sighting*, so that the greatest is the one to report.
+What a ray makes of a disc is packed into one integer, a *sighting*, so that the greatest is the one
+to report. An agent has few discs within reach, so a CPU lists those and casts rays at them alone.
 """
 
 import operator
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, UInt32
 
+from heedful.compiler import barrier, on_cpu
 from heedful.worlds.lanes import worlds_last
 
 WALL, PREY, TOXIN, PREDATOR = range(4)
@@ -56,34 +57,56 @@ class Eyes:
         return worlds_last(self._read)(discs, extras)
 
     def _read(self, discs: Points, extras: Array) -> Float[Array, "agents values worlds"]:
-        agents, worlds = self.predators, discs.shape[-1]
-        x, y = discs[:agents, 0], discs[:agents, 1]
+        x, y = discs[: self.predators, 0], discs[: self.predators, 1]
         walls = self._reading(jnp.stack([y, self.arena - x, self.arena - y, x], axis=1))
-        distance, channel = self._unpack(self._look(discs))
+        # A CPU gains by skipping work, and a GPU by doing all of it at once.
+        look, lay_out = (
+            (self._look_nearby, self._write_hits) if on_cpu() else (self._look, self._choose_values)
+        )
+        distance, channel = self._unpack(look(discs))
+        return lay_out(self._reading(distance), channel, walls, extras)
 
+    def _choose_values(self, hits: Array, channel: Array, walls: Array, extras: Array) -> Array:
+        hits, channel, walls, extras = (
+            jnp.moveaxis(x, -1, 0) for x in (hits, channel, walls, extras)
+        )
+        ray, own = np.divmod(np.arange(self.rays * self.channels), self.channels)
+        is_wall = (own == WALL) & (ray % (self.rays // 4) == 0)
+        hits, channel, walls = (
+            jnp.repeat(x, len(ray) // x.shape[-1], axis=-1) for x in (hits, channel, walls)
+        )
+        values = jnp.where(is_wall[None, None], walls, hits * (channel == own[None, None]))
+        return jnp.moveaxis(jnp.concatenate([values, extras], axis=-1), 0, -1)
+
+    def _write_hits(self, hits: Array, channel: Array, walls: Array, extras: Array) -> Array:
+        agents, worlds = self.predators, hits.shape[-1]
         ray_starts = np.arange(self.rays) * self.channels
         width = self.rays * self.channels + extras.shape[1]
         fixed = np.r_[ray_starts[:: self.rays // 4] + WALL, self.rays * self.channels : width]
         rows = jnp.arange(worlds * agents).reshape(worlds, 1, agents).T * width
-        # Most values are 0, so writing the few others beats choosing each one.
         flat = jnp.zeros(worlds * agents * width)
         for slots, values in (
-            (ray_starts[None, :, None] + channel, self._reading(distance)),
+            (ray_starts[None, :, None] + channel, hits),
             (fixed[None, :, None], jnp.concatenate([walls, extras], axis=1)),
         ):
-            slots, values = jax.lax.optimization_barrier((rows + slots, values))
+            slots, values = barrier((rows + slots, values))
             flat = flat.at[slots.ravel()].set(values.ravel(), wrap_negative_indices=False)
         return jnp.moveaxis(flat.reshape(worlds, agents, width), 0, -1)
 
     def _look(self, discs: Points) -> Sightings:
+        x, y = (discs[:, None, axis] - discs[None, : self.predators, axis] for axis in range(2))
+        index = jnp.arange(len(discs))[:, None, None]
+        return jax.vmap(self._cast)(x, y, index).max(0)  # no ray leads towards an agent's own disc
+
+    def _look_nearby(self, discs: Points) -> Sightings:
         def look_further(carry: tuple[BitSet, Sightings]) -> tuple[BitSet, Sightings]:
             waiting, best = carry
             sightings = []
             for _ in range(CASTS_AT_ONCE):
-                waiting, index = jax.lax.optimization_barrier(_pop(waiting, len(discs)))
-                sightings.append(self._cast(discs, index))
+                waiting, index = barrier(_pop(waiting, len(discs)))
+                sightings.append(self._cast_at(discs, index))
             # Apart, because JAX 0.10 does not vectorise a loop that writes over its input.
-            seen = jax.lax.optimization_barrier(reduce(jnp.maximum, sightings))
+            seen = barrier(reduce(jnp.maximum, sightings))
             return waiting, jnp.maximum(best, seen)
 
         at = discs[: self.predators]
@@ -93,7 +116,7 @@ class Eyes:
         return jax.lax.while_loop(lambda c: c[0].any(), look_further, (_pack(near), nothing))[1]
 
     @partial(jax.jit, static_argnums=0)  # traced once, however often it is called
-    def _cast(self, discs: Points, index: Int[Array, "agents worlds"]) -> Sightings:
+    def _cast_at(self, discs: Points, index: Int[Array, "agents worlds"]) -> Sightings:
         """What each agent's rays make of the disc at its `index`, or nothing if past the last."""
         worlds = discs.shape[-1]
         slot = jnp.minimum(index, len(discs) - 1) * 2 * worlds + jnp.arange(worlds)[None]
@@ -102,11 +125,14 @@ class Eyes:
             - discs[: self.predators, axis]
             for axis in range(2)
         )
+        return self._cast(jnp.where(index < len(discs), x, jnp.nan), y, index)
+
+    def _cast(self, x: Array, y: Array, index: Array) -> Sightings:
+        """At a disc for each agent, `x` and `y` away."""
         is_predator, is_prey = index < self.predators, index < self.predators + self.prey
         rank = jnp.where(is_predator, PREDATOR_RANK, jnp.where(is_prey, PREY_RANK, TOXIN_RANK))
         label = rank << (CLOSENESS_BITS + NAME_BITS) | jnp.where(is_predator, index, 0)
-        x = jnp.where(index < len(discs), x, jnp.nan)
-        x, y, label = (value[:, None] for value in jax.lax.optimization_barrier((x, y, label)))
+        x, y, label = (value[:, None] for value in barrier((x, y, label)))
 
         ray_x, ray_y = self.directions[:, None, :, None]
         along, across = x * ray_x + y * ray_y, x * ray_y - y * ray_x
@@ -141,7 +167,7 @@ def squared_distances(a: Float[Array, "a 2 ..."], b: Float[Array, "b 2 ..."]) ->
 
 
 def _pack(members: Array) -> BitSet:
-    words = jax.lax.optimization_barrier(members).astype(jnp.uint32)
+    words = barrier(members).astype(jnp.uint32)
     words = jnp.pad(words, ((0, -len(words) % 32), (0, 0), (0, 0))).reshape(
         -1, 32, *words.shape[1:]
     )
