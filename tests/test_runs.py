@@ -107,6 +107,14 @@ def test_a_full_disk_loses_nothing(whole, cli, monkeypatch):
     assert_same_run(train("run"), whole)
 
 
+def test_large_checkpoints_are_spaced_out_but_the_last_is_kept(whole, monkeypatch):
+    monkeypatch.setattr("heedful.experiment.training.SAVED_BYTES_A_SECOND", 1)
+    run = train("run")
+    kept = sorted(int(path.stem[5:]) for path in (run.path / "checkpoints").iterdir())
+    assert kept == [run.log[0]["steps"], run.log[-1]["steps"]]
+    assert_same_run(run, whole)
+
+
 def test_seeds_decide_runs_and_evaluation_never_does(whole):
     watched = train("watched", **{"train.eval_every": 5000, "train.log_every": 1700})
     np.testing.assert_equal(arrays(watched), arrays(whole))

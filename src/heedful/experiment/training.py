@@ -25,6 +25,8 @@ from heedful.runs.files import claimed
 from heedful.runs.folder import RECORD, RunFolder
 
 LOG_ROWS, LONGEST_STRETCH = 50, 1_000_000
+#: A GPU plays so many worlds that it would spend most of its time saving them.
+SAVED_BYTES_A_SECOND = 20_000_000
 LogRow = dict[str, Any]
 
 
@@ -97,7 +99,7 @@ class _Run:
         if self._checkpoint:
             self._brain = self._checkpoint.restore(self._brain, "brain.")
             self.steps, self._seconds = self._checkpoint.steps, self._checkpoint.seconds
-        self._is_evaluated = self._folder.read("result") is not None
+        self._is_evaluated, self._save_at = self._folder.read("result") is not None, 0.0
         if game.team.method.learns and self.steps < self._settings.steps:
             self._folder.rewind_log(self.steps)
             self._is_evaluated = False
@@ -119,7 +121,9 @@ class _Run:
             row["eval"] = self._evaluation()
         self.steps = steps
         self._folder.append_to_log(row)
-        checkpoints.save(self._folder.checkpoints, state, self._seconds)
+        if self._seconds >= self._save_at or steps >= self._settings.steps:
+            size = checkpoints.save(self._folder.checkpoints, state, self._seconds)
+            self._save_at = self._seconds + size // SAVED_BYTES_A_SECOND
         self._show(row)
         return row
 

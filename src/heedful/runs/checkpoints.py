@@ -50,7 +50,8 @@ class Checkpoint(NamedTuple):
         return jax.tree.map_with_path(fill, like)
 
 
-def save(folder: Path, state: Any, seconds: float) -> None:
+def save(folder: Path, state: Any, seconds: float) -> int:
+    """Gives its size in bytes."""
     arrays = {
         _name(path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
         for path, leaf in jax.tree.leaves_with_path(state)
@@ -61,6 +62,7 @@ def save(folder: Path, state: Any, seconds: float) -> None:
     write_atomically(path, safetensors.numpy.save(arrays))
     for old in [other for other in _oldest_first(folder) if other <= path][:-KEPT]:
         old.unlink()
+    return sum(array.nbytes for array in arrays.values())
 
 
 def newest(folder: Path) -> Checkpoint | None:
