@@ -5,11 +5,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from probes import QUIET
 
+import heedful
 from heedful import sources
 from heedful.experiment.assembly import learner_of
 from heedful.recipe import Recipe
 from heedful.registry import BUILT_IN
+from heedful.runs import checkpoints
 
 PPT = "predator-prey-toxin"
 
@@ -77,6 +80,13 @@ def test_the_paper_preset_builds_the_papers_network():
     shapes = {name: layer.weight.shape for name, layer in brain.method.items()}
     assert shapes == {"W": (5, 255, 255), "U": (5, 255, 255), "v": (5, 1, 255)}
     assert brain.reader.cell.gates.weight.shape == (5, 4 * 255, 2 * 255)
+
+
+def test_dials_speaker_learns_under_the_paper_preset():
+    settings = {"model.width": 4, "method.bits": 2, "train.eval_episodes": 1}
+    run = heedful.train(PPT, "dial", steps=100, preset="paper", settings=settings, **QUIET)
+    bias = checkpoints.newest(run.path / "checkpoints").arrays["brain.method.say.bias"]
+    assert bias.all()  # it starts at 0
 
 
 @pytest.mark.parametrize(
