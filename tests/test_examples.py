@@ -21,6 +21,12 @@ def test_own_world(capsys):
     assert at_random < -15 and trained > -10  # staying still, the best without messages, gets -15
 
 
+def test_own_environment():
+    world = f"{EXAMPLES}/own_environment.py:Doors"
+    run = heedful.train(world, "commnet", steps=50_000, **QUIET)
+    assert run.result["score"] > 15  # guessing gets 5
+
+
 def test_own_method(capsys):
     assert figures(capsys, "own_method.py")[0] > 0.5  # silent cars succeed 28% of the time
 

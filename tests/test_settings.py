@@ -122,7 +122,8 @@ def test_dials_speaker_learns_under_the_paper_preset():
         (f"compare {PPT} --seeds 0", "from 1 to"),
         (f"compare {PPT} --seeds 1000000000", "from 1 to"),
         (f"compare {PPT} --methods samp,il --set method.widht=3", "Did you mean method.width"),
-        ("eval nowhere", "not a run"),
+        ("eval nowhere", "no folder nowhere"),
+        ("eval .", "not a run"),
     ],
 )
 def test_a_mistake_gets_a_short_message_and_status_2(cli, arguments, cause):

@@ -51,6 +51,8 @@ class RunFolder:
 
     def record(self) -> Record:
         file = self.path / RECORD
+        if not self.path.exists():
+            raise UsageError(f"There is no folder {self.path}.")
         if not file.is_file():
             inner = next(self.path.glob(f"*/*/{RECORD}"), None)
             hint = f" Name one of the runs inside it, such as {inner.parent}." if inner else ""
