@@ -8,16 +8,43 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from speed import crowd
+
 import heedful
 from heedful.terminal import show_table
 
 PRESSURES = ["signalling", "specialization", "limited_vision", "time_pressure", "collective_goals"]
 POSTER_WORLDS = ["resource-mining", "defend-the-fort"]
+PPT, THREE_KINDS = "predator-prey-toxin", ["il", "commnet", "samp"]
+FIRST_GRID = {
+    "train.learning_rate": [3e-3, 6e-3],
+    "train.entropy_weight": [0.05, 0.1],
+    "train.gae_lambda": [0.5, 0.7],
+}
+SECOND_GRID = {"train.learning_rate": [6e-3, 1e-2], "train.entropy_weight": [0.1, 0.2]}
 
 # Defaults were tuned on seeds from 100 up, and these count from 0.
 TABLES: dict[str, list[dict[str, Any]]] = {
-    "predator-prey-toxin": [{"world": "predator-prey-toxin"}],
-    "samp-seeds": [{"world": "predator-prey-toxin", "methods": ["samp"], "seeds": 10}],
+    PPT: [{"world": PPT, "seeds": 5}],
+    "samp-seeds": [{"world": PPT, "methods": ["samp"], "seeds": 10}],
+    "tuning": [
+        {"world": PPT, "seeds": [100], "vary": FIRST_GRID},
+        {"world": PPT, "seeds": [100], "vary": SECOND_GRID, "settings": {"train.gae_lambda": 0.25}},
+    ],
+    "long": [{"world": PPT, "methods": ["il", "samp"], "seeds": 5, "preset": "long"}],
+    "targets": [
+        {
+            "world": PPT,
+            "methods": ["samp"],
+            "seeds": 5,
+            "vary": {"method.target": ["in_view", "joint_reward"]},
+        }
+    ],
+    "harsher": [
+        {"world": PPT, "methods": THREE_KINDS, "settings": settings}
+        for settings in ({"world.toxins": 30}, {"world.prey": 10})
+    ],
+    "team-size": [{"world": PPT, "methods": THREE_KINDS, "steps": 10**6, "settings": crowd(20)}],
     "signals": [{"world": world, "seeds": 5} for world in POSTER_WORLDS],
     "stag-hunt": [{"world": "stag-hunt", "vary": {"train.goal_bonus": [0, 1]}}],
     "pressures": [

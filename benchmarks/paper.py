@@ -50,9 +50,21 @@ def table_1(table: dict[str, Any]) -> None:
         ends, rate = intervals.of_mean(scores) or [np.nan] * 2, scores.mean() / collisions.mean()
         numbers = [scores.mean(), *ends, collisions.mean(), rate, *scores]
         lines.append([row["method"], *(f"{number:.2f}" for number in numbers)])
-    with (ROOT / "benchmarks/results/paper.csv").open("w", newline="") as file:
-        csv.writer(file).writerows(lines)
+    save("paper", lines)
     csv.writer(sys.stdout).writerows(lines)
+
+
+def figure_4(table: dict[str, Any]) -> Figure | None:
+    runs = [run for row in table["rows"] if row["method"] != "random" for run in row["runs"]]
+    curves = [[f"{row['score']:.1f}" for row in RunFolder(FOLDER / run).log()] for run in runs]
+    epochs = [[epoch, *scores] for epoch, scores in enumerate(zip(*curves, strict=True), 1)]
+    save("paper-curves", [["epoch", *runs], *epochs])
+    return charts.curves(FOLDER, table, "score")
+
+
+def save(name: str, lines: list[list[Any]]) -> None:
+    with (ROOT / f"benchmarks/results/{name}.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(lines)
 
 
 def attention_in_play() -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
@@ -123,5 +135,5 @@ if __name__ == "__main__":
     seeds = int(sys.argv[1]) if sys.argv[1:] else 3
     table = heedful.compare("predator-prey-toxin", seeds=seeds, preset="paper", out=FOLDER).table
     table_1(table)
-    for number, figure in [(4, charts.curves(FOLDER, table, "score")), (5, figure_5())]:
+    for number, figure in [(4, figure_4(table)), (5, figure_5())]:
         (ROOT / f"docs/figure-{number}.png").write_bytes(charts.saved(figure, "png"))
