@@ -31,7 +31,8 @@ TABLES: dict[str, list[dict[str, Any]]] = {
         {"world": PPT, "seeds": [100], "vary": FIRST_GRID},
         {"world": PPT, "seeds": [100], "vary": SECOND_GRID, "settings": {"train.gae_lambda": 0.25}},
     ],
-    "long": [{"world": PPT, "methods": ["il", "samp"], "seeds": 5, "preset": "long"}],
+    "long": [{"world": PPT, "methods": ["samp"], "seeds": 5, "preset": "long"}],
+    "long-silent": [{"world": PPT, "methods": ["il"], "preset": "long"}],
     "targets": [
         {
             "world": PPT,
