@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -22,10 +23,20 @@ from heedful.runs.folder import RunFolder
 
 LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
 WORLD = """
+import time
+from pathlib import Path
+
 from helper import Secret
 
+class Held(Secret):
+    def summarise(self, means, score):
+        # However fast the machine is, no training ends before the test has killed a worker.
+        while any(Path({home!r}).glob("*/checkpoints")) and not Path({home!r}, "killed").exists():
+            time.sleep(0.02)
+        return means
+
 def world(pay=1.0):
-    return Secret(pay=pay)
+    return Held(pay=pay)
 """
 
 
@@ -67,10 +78,11 @@ def cluster(tmp_path_factory):
 
 def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(cluster):
     address, processes, home = cluster
-    Path("mine.py").write_text(WORLD)
+    Path("mine.py").write_text(WORLD.format(home=str(home)))
     Path("helper.py").write_text(Path(__file__).with_name("probes.py").read_text())
     job = {"steps": 3000, "settings": SMALL | {"world.pay": 2}, "progress": False}
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        stack.callback((home / "killed").touch)  # so that a failure does not hang
         remote = pool.submit(
             heedful.compare,
             "mine.py:world",
@@ -104,6 +116,7 @@ def test_a_cluster_gives_the_local_results_though_a_worker_is_killed(cluster):
         ]
         busy.kill()
         first_row = RunFolder(copied.parents[1]).log()[0]
+        (home / "killed").touch()
         row = remote.result().rows[-1]
     assert set(listening) == {"127.0.0.1"}
     assert RunFolder(copied.parents[1]).log()[0] == first_row  # by its seconds, not trained again

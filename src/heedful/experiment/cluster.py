@@ -57,7 +57,7 @@ def train_all(jobs: Sequence[Job], address: str, on_wait: Callable[[], None]) ->
 def _finish(pickled: bytes, box: str) -> None:
     """On a worker. Every write goes through the scheduler, so nothing is returned."""
     keep_compilations()
-    client, copied = get_client(), time.monotonic()
+    client, copied = get_client(), time.monotonic() - COPY_SECONDS  # the first row goes at once
     with tempfile.TemporaryDirectory() as folder:
         job = replace(cloudpickle.loads(pickled), out=Path(folder))
         _unpack(Variable(box, client).get(), job.out)
