@@ -23,7 +23,7 @@ FIRST_GRID = {
 }
 SECOND_GRID = {"train.learning_rate": [6e-3, 1e-2], "train.entropy_weight": [0.1, 0.2]}
 
-# Defaults were tuned on seeds from 100 up, and these count from 0.
+# Defaults were tuned on seeds from 100 up, and all tables but "tuning" count from 0.
 TABLES: dict[str, list[dict[str, Any]]] = {
     PPT: [{"world": PPT, "seeds": 5}],
     "samp-seeds": [{"world": PPT, "methods": ["samp"], "seeds": 10}],

@@ -84,6 +84,7 @@ class Eyes:
         width = self.rays * self.channels + extras.shape[1]
         fixed = np.r_[ray_starts[:: self.rays // 4] + WALL, self.rays * self.channels : width]
         rows = jnp.arange(worlds * agents).reshape(worlds, 1, agents).T * width
+        # Most values are 0, so on a CPU writing the few others beats choosing each one.
         flat = jnp.zeros(worlds * agents * width)
         for slots, values in (
             (ray_starts[None, :, None] + channel, hits),
