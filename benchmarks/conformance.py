@@ -29,8 +29,8 @@ import jax
 import numpy as np
 
 from heedful import UsageError
-from heedful.experiment import assembly
-from heedful.recipe import Recipe
+from heedful.config.recipe import Recipe
+from heedful.experiment import build
 
 RESULTS = Path(__file__).parent / "results" / "conformance.csv"
 FAMILIES = ["mpe2", *(f"pettingzoo.{name}" for name in ("butterfly", "sisl", "classic", "atari"))]
@@ -41,7 +41,7 @@ BRAX = ("ant_4x2", "halfcheetah_6x1", "hopper_3x1", "humanoid_9|8", "walker2d_2x
 AGREES, REFUSED, ABSENT, DIFFERS = "agrees", "refused", "not installed", "DIFFERS"
 
 
-class Outcome(NamedTuple):
+class TeamOutput(NamedTuple):
     verdict: str
     steps: int = 0
     terminated: int = 0
@@ -153,7 +153,7 @@ def play_jaxmarl(world: Any, env: Any, counts: Counter[str], episodes: int = EPI
             mask = masks.get(agent)
             expect_view(env, agent, seen[agent], mask, now, row, spec, tolerance)
 
-    expect("the agents' order", list(world.interface.agents) == list(map(str, agents)), True)
+    expect("the agents' order", list(world.agent_layout.agents) == list(map(str, agents)), True)
     for episode in range(episodes):
         key = jax.random.key(episode)
         (state, now), (seen, own) = reset(key), own_reset(key)
@@ -210,7 +210,7 @@ def play_pettingzoo(world: Any, env: Any, counts: Counter[str], episodes: int = 
     if hasattr(env, "agent_iter"):
         env = importlib.import_module("pettingzoo.utils.conversions").aec_to_parallel(env)
     agents, spec, rng = list(env.possible_agents), world.spec, np.random.default_rng(0)
-    herd = world.herd(1)
+    pool = world.pool(1)
 
     def compare(now: Any, shown: list[Any], seen: Any, infos: Any) -> None:
         expect("who is present", now.alive, [agent in shown for agent in agents])
@@ -220,7 +220,7 @@ def play_pettingzoo(world: Any, env: Any, counts: Counter[str], episodes: int = 
 
     for episode in range(episodes):
         seen, infos = env.reset(seed=episode)
-        now = jax.tree.map(lambda x: x[0], herd.reset(np.array([episode])))
+        now = jax.tree.map(lambda x: x[0], pool.reset(np.array([episode])))
         compare(now, list(env.agents), seen, infos)
         for _ in range(MOST_STEPS):
             rows, actions = np.zeros((len(agents), spec.picks + spec.controls), np.float32), {}
@@ -230,7 +230,7 @@ def play_pettingzoo(world: Any, env: Any, counts: Counter[str], episodes: int = 
                     env.action_space(agent), mask, spec, rng
                 )
             seen, rewards, ended, cut, infos = env.step(actions)
-            batch = herd.step(team_actions(world, rows)[None], np.array([True]))
+            batch = pool.step(team_actions(world, rows)[None], np.array([True]))
             now = jax.tree.map(lambda x: x[0], batch)
             counts["steps"] += 1
             paid = [np.asarray(rewards.get(agent, 0)).item() for agent in agents]
@@ -248,7 +248,7 @@ def play_pettingzoo(world: Any, env: Any, counts: Counter[str], episodes: int = 
 
 def check(
     factory: Callable[..., Any], play: Callable[..., None], episodes: int = EPISODES
-) -> Outcome:
+) -> TeamOutput:
     """Plays what `factory` makes, through heedful and by itself."""
     counts: Counter[str] = Counter()
     verdict, cause = AGREES, ""
@@ -256,16 +256,16 @@ def check(
         env = factory()
     except Exception as error:
         is_absent = isinstance(error, (ImportError, OSError)) or "not installed" in str(error)
-        return Outcome(ABSENT if is_absent else REFUSED, cause=one_line(error))
+        return TeamOutput(ABSENT if is_absent else REFUSED, cause=one_line(error))
     try:
-        world = assembly.world_of(Recipe.named(factory, "random", 0).resolved(None, {}))
+        world = build.world_of(Recipe.named(factory, "random", 0).resolved(None, {}))
         with closing(world):
             play(world, env, counts, episodes)
     except Exception as error:
         # A crash, or a refusal that comes only once play is under way, is no agreement either.
         verdict = REFUSED if isinstance(error, UsageError) and not counts["steps"] else DIFFERS
         cause = f"step {counts['steps']}: " * (verdict == DIFFERS) + one_line(error)
-    return Outcome(verdict, counts["steps"], counts["terminated"], counts["truncated"], cause)
+    return TeamOutput(verdict, counts["steps"], counts["terminated"], counts["truncated"], cause)
 
 
 def one_line(error: Exception) -> str:
@@ -300,17 +300,17 @@ def pettingzoo_maker(name: str) -> Callable[[], Any]:
     return make
 
 
-def cases() -> Iterator[tuple[str, Callable[[], Outcome]]]:
+def cases() -> Iterator[tuple[str, Callable[[], TeamOutput]]]:
     if find_spec("jaxmarl"):
         with redirect_stdout(sys.stderr), redirect_stderr(sys.stderr):  # its import resets them
             names = importlib.import_module("jaxmarl").registered_envs
         for name in names:
             yield f"jaxmarl:{name}", partial(check, jaxmarl_maker(name), play_jaxmarl)
     else:
-        yield "jaxmarl", partial(Outcome, ABSENT)
+        yield "jaxmarl", partial(TeamOutput, ABSENT)
     for family in FAMILIES:
         if not find_spec(family.partition(".")[0]) or not (found := find_spec(family)):
-            yield family, partial(Outcome, ABSENT)
+            yield family, partial(TeamOutput, ABSENT)
             continue
         for module in pkgutil.iter_modules(found.submodule_search_locations):
             if re.search(r"_v\d+$", module.name):
@@ -334,7 +334,7 @@ def main(wanted: list[str]) -> int:
     if not wanted:
         with RESULTS.open("w", newline="") as file:
             table = csv.writer(file, lineterminator="\n")
-            table.writerow(["environment", *Outcome._fields])
+            table.writerow(["environment", *TeamOutput._fields])
             table.writerows([name, *outcome] for name, outcome in rows.items())
     return int(DIFFERS in totals)
 

@@ -11,7 +11,7 @@ from typing import Any
 from speed import crowd
 
 import heedful
-from heedful.terminal import show_table
+from heedful.report.terminal import show_table
 
 PRESSURES = ["signalling", "specialization", "limited_vision", "time_pressure", "collective_goals"]
 POSTER_WORLDS = ["resource-mining", "defend-the-fort"]

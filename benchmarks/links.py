@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import heedful
-from heedful.compiler import keep_compilations
+from heedful.xla.options import keep_compilations
 
 LIMITS = {"channel.bits": [1, 2, 4], "channel.drop": [0.1, 0.3, 0.6]}
 JOB = {

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import timing
 
-from heedful import registry
+from heedful.config import registry
 
 PURSUIT = "pettingzoo.sisl.pursuit_v6:parallel_env"
 TAG = "mpe2.simple_tag_v4:parallel_env"

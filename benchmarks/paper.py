@@ -15,14 +15,15 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle
 
 import heedful
-from heedful import intervals, scene
-from heedful.compiler import compiled
-from heedful.experiment.assembly import game_of
+from heedful import scene
+from heedful.evaluation import intervals
+from heedful.experiment.build import game_of
 from heedful.report import charts
 from heedful.runs import checkpoints
 from heedful.runs.folder import RunFolder
-from heedful.turns import View
+from heedful.team.types import TeamInput
 from heedful.worlds.predator_prey_toxin import PredatorPreyToxin
+from heedful.xla.options import compiled
 
 ROOT, FOLDER = Path(__file__).parents[1], Path("runs/paper")
 LAST_EPOCHS, EPISODES = 20, 16
@@ -82,7 +83,7 @@ def attention_in_play() -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
             (state, now), (team_key, world_key) = shown, jax.random.split(key)
             outcomes = {
                 method: game.team.step(
-                    brains[method], game.team.start(), View.of(now), team_key, "sample"
+                    brains[method], game.team.start(), TeamInput.of(now), team_key, "sample"
                 )[1]
                 for method, game in games.items()
             }

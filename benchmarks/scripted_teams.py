@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from heedful.compiler import compiled
-from heedful.core import TimeStep, stream
+from heedful.env.base import TimeStep, make_key
 from heedful.worlds.defend_the_fort import DefendTheFort
 from heedful.worlds.grids import ATTACK, DOWN, LEFT, RIGHT, UP
-from heedful.worlds.pair import PairWorld, State
 from heedful.worlds.resource_mining import ResourceMining
+from heedful.worlds.two_agent_grid import PairWorld, State
+from heedful.xla.options import compiled
 
 # (world, state, time step, memory, parameters) -> (each agent's destination, memory)
 Script = Callable[[Any, State, TimeStep, Array, Array], tuple[Array, Array]]
@@ -137,7 +137,7 @@ def scorer(world: PairWorld, script: Script, episodes: int) -> Callable[[Any], d
             tally = {name: jnp.where(running, value, 0) for name, value in tally.items()}
             return (state, after, memory, running & ~after.done), tally
 
-        keys = jax.random.split(stream(0, number), world.max_steps + 1)
+        keys = jax.random.split(make_key(0, number), world.max_steps + 1)
         state, now = world.reset(keys[0])
         start = state, now.canonical(), jnp.zeros(2, int), True
         return jax.tree.map(jnp.sum, jax.lax.scan(step, start, keys[1:])[1])

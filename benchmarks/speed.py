@@ -14,7 +14,7 @@ from typing import Any
 
 import timing
 
-from heedful.registry import BUILT_IN
+from heedful.config.registry import BUILT_IN
 
 WORLD = "predator-prey-toxin"
 METHODS = [method for method in BUILT_IN["method"] if method != "random"]
@@ -48,7 +48,7 @@ def limit(folder: Path) -> None:
     """The most that XLA makes of all the cores, on large products."""
     import jax.numpy as jnp
 
-    from heedful.compiler import compiled
+    from heedful.xla.options import compiled
 
     product = compiled(lambda a: jnp.matmul(a, a, preferred_element_type=jnp.float32))
     for dtype in ("float32", "bfloat16"):
@@ -59,16 +59,16 @@ def limit(folder: Path) -> None:
 
 def policy(folder: Path) -> None:
     import heedful
+    from heedful.config.recipe import Recipe
     from heedful.deployment.policy import Policy
-    from heedful.experiment.assembly import game_of
-    from heedful.recipe import Recipe
+    from heedful.experiment.build import game_of
 
     def microseconds(world: str, method: str, settings: dict[str, Any], seen: Any) -> str:
         try:
             game = game_of(Recipe.named(world, method, 0).resolved(None, settings))
         except heedful.UsageError:
             return "-"
-        team = Policy(game.team, game.team.build(0), game.world.interface, "sample", 0)
+        team = Policy(game.team, game.team.build(0), game.world.agent_layout, "sample", 0)
         return f"{min(timeit.repeat(lambda: team.act(seen), number=100)) * 1e4:.0f}"
 
     print("policy.act, microseconds", *METHODS)

@@ -6,14 +6,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from heedful import Spec, TimeStep, World, registry
-from heedful.compiler import compiled
-from heedful.core import stream
-from heedful.learning.learner import Learner
-from heedful.rollout import Game
-from heedful.settings import ChannelSettings, ModelSettings, TrainSettings
-from heedful.team import Team
-from heedful.turns import View
+from heedful import Spec, TimeStep, World
+from heedful.config import registry
+from heedful.config.settings import ChannelSettings, ModelSettings, TrainSettings
+from heedful.env.base import make_key
+from heedful.play.game import Game
+from heedful.team.step import Team
+from heedful.team.types import TeamInput
+from heedful.training.learner import Learner
+from heedful.xla.options import compiled
 
 METHODS = list(registry.BUILT_IN["method"])
 TALKERS = [name for name in METHODS if name not in ("random", "il")]
@@ -151,7 +152,7 @@ def learner_of(world, team, **train):
 def trained(learner, brain, steps):
     def run(brain):
         return learner.run_until(
-            learner.start(brain, np.uint32(0)), np.uint32(steps), learner.dials
+            learner.start(brain, np.uint32(0)), np.uint32(steps), learner.dynamic_settings
         )
 
     return compiled(run)(brain)
@@ -164,7 +165,7 @@ def converse(team, brain, observations, mode="sample", intervention=None, **view
     def step(carry, inputs):
         time, observation = inputs
         extras = {"distances": jnp.ones((len(everyone),) * 2), "signals": observation[:, 0] > 0}
-        now = View(observation, everyone, everyone & (time == 0), **extras)._replace(**view)
-        return team.step(brain, carry, now, stream(0, time), mode, intervention=intervention)
+        now = TeamInput(observation, everyone, everyone & (time == 0), **extras)._replace(**view)
+        return team.step(brain, carry, now, make_key(0, time), mode, intervention=intervention)
 
     return jax.lax.scan(step, team.start(), (jnp.arange(len(observations)), observations))[1]

@@ -11,16 +11,16 @@ from probes import LEARNS, QUIET, Secret, learner_of, lively, team_of
 
 import heedful
 from heedful import Spec
-from heedful.compiler import compiled
-from heedful.learning import manipulation
-from heedful.measures.audit import audit
-from heedful.measures.episodes import Episodes
-from heedful.measures.signalling import mutual_information
+from heedful.evaluation.audit import audit
+from heedful.evaluation.episodes import EpisodeSource
+from heedful.evaluation.signalling import mutual_information
 from heedful.methods import Heard, Message, Method
 from heedful.methods.commnet import CommNet
 from heedful.methods.symbol import Symbol
+from heedful.play.game import Game
 from heedful.report.verdict import sentences
-from heedful.rollout import Game
+from heedful.training import influence_reward
+from heedful.xla.options import compiled
 
 K = 4
 
@@ -60,7 +60,7 @@ def obedient(team, strength=30.0):
 
 
 def audited(world, team, brain, episodes=128):
-    found = audit(Episodes(Game(world, team), greedy=False), brain, episodes, seed=0)
+    found = audit(EpisodeSource(Game(world, team), greedy=False), brain, episodes, seed=0)
     return found | {"text": " ".join(sentences(found | {"benefit": None}))}
 
 
@@ -236,7 +236,7 @@ def test_the_intrinsic_reward_cannot_be_farmed():
     nats[1, 0, 1, 0] = 50  # on the second row, agent 0's word moves agent 1 without limit
 
     def paid(commonness):
-        return manipulation.reward(nats, np.full((3, 1, 2), commonness))[:, 0]
+        return influence_reward.reward(nats, np.full((3, 1, 2), commonness))[:, 0]
 
     np.testing.assert_allclose(paid(0.25), [[0.75, 0], [0, 0], [0, 0]])
     assert not paid(1.0).any()
@@ -269,7 +269,7 @@ def test_in_a_large_team_only_the_most_influential_senders_are_tried_alone():
     brain = lively(team)
     say = brain.method["say"]
     say.weight[[3, 7]] = 0  # so these two always say the same
-    found = audit(Episodes(Game(world, team), greedy=False), brain, 8, seed=0)
+    found = audit(EpisodeSource(Game(world, team), greedy=False), brain, 8, seed=0)
     senders = found["dependence"]["senders"]
     assert [index for index, lost in enumerate(senders) if lost is None] == [3, 7]
     assert "10 most influential" in found["skipped"]["dependence_on_other_senders"]

@@ -5,8 +5,8 @@ import pytest
 from probes import LEARNS, Secret, converse, lively, team_of
 
 import heedful
-from heedful.channels import Conditions, Delay, Packets, Quantise
 from heedful.methods import Message
+from heedful.team.channels import Conditions, Delay, Packets, Quantise
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(400, 3, 2)).astype("f")
 OTHERS = ~np.eye(3, dtype=bool)

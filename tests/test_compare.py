@@ -16,8 +16,8 @@ from PIL import Image
 from probes import LEARNS, QUIET
 
 import heedful
-from heedful import intervals
-from heedful.experiment import workers
+from heedful.evaluation import intervals
+from heedful.experiment import local_pool
 from heedful.experiment.plans import Plan
 from heedful.methods.commnet import CommNet
 from heedful.methods.samp import SAMP
@@ -150,7 +150,7 @@ def test_runs_that_fail_are_named_and_the_rest_finish(cli):
 
 
 def test_a_worker_that_has_grown_is_replaced(monkeypatch):
-    started, start = [], workers.Worker
+    started, start = [], local_pool.Worker
     monkeypatch.setattr(workers, "Worker", lambda *a, **k: started.append(a) or start(*a, **k))
     monkeypatch.setattr(workers, "MOST_GROWTH", -(2**40))
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
@@ -218,7 +218,7 @@ def test_one_seed_gives_no_interval():
 
 def test_a_worker_keeps_to_its_share_of_the_cores_where_it_cannot_be_pinned(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "64")
-    workers.Trainer().settle([], 1)
+    local_pool.Trainer().settle([], 1)
     assert loky.cpu_count() == 1
 
 

@@ -14,17 +14,17 @@ import zoo
 from probes import METHODS, QUIET, SMALL, Secret, converse, lively, team_of
 
 import heedful
-from heedful.compiler import compiled
+from heedful.config.recipe import Recipe
 from heedful.deployment.export import export
 from heedful.deployment.policy import Policy
-from heedful.experiment import assembly
-from heedful.measures.episodes import Episodes, Player
+from heedful.evaluation.episodes import EpisodeSource, Player
+from heedful.experiment import build
 from heedful.methods.commnet import CommNet
 from heedful.methods.tarmac import TarMAC
-from heedful.recipe import Recipe
-from heedful.rollout import Game
-from heedful.scaling import Scale
+from heedful.play.game import Game
+from heedful.team.normalisation import Moments
 from heedful.worlds.traffic_junction import TrafficJunction
+from heedful.xla.options import compiled
 
 SHAPES = [
     {"memory": "gru", "scaling": True, "critic": "separate"},
@@ -38,7 +38,7 @@ def scaled(team):
     if brain.scaling is None:
         return brain
     mean, variance = brain.scaling.scale
-    scaling = brain.scaling._replace(scale=Scale(mean, 0.3 + np.abs(variance)))
+    scaling = brain.scaling._replace(scale=Moments(mean, 0.3 + np.abs(variance)))
     return eqx.tree_at(lambda brain: brain.scaling, brain, scaling)
 
 
@@ -60,7 +60,7 @@ def test_robots_that_share_only_messages_choose_as_the_team_does(method):
     if index % 2:  # so that each shape is tried with and without an outsider
         team = replace(team, members=(True, False, True))
     brain, seen = scaled(team), np.random.default_rng(0).normal(size=(6, 3, 5)).astype("f")
-    manifest = export(team, brain, world.interface, "greedy", Path("export"))
+    manifest = export(team, brain, world.agent_layout, "greedy", Path("export"))
     assert ("agent_1" in manifest["team"]) == (team.members is None)
     robots = [deploy.Robot(Path("export"), agent) for agent in range(3)]
     whole = compiled(lambda brain: converse(team, brain, seen, "greedy"))(brain)
@@ -74,14 +74,14 @@ def test_robots_that_share_only_messages_choose_as_the_team_does(method):
 
 def test_an_export_samples_only_legal_actions_in_the_worlds_own_units():
     for env in (zoo.Masked, zoo.Odd):
-        game = assembly.game_of(Recipe.named(env, "random", 0).resolved(None, {}))
-        interface, folder = game.world.interface, Path(env.__name__)
-        export(game.team, game.team.build(0), interface, "sample", folder)
-        for index, agent in enumerate(interface.agents):
+        game = build.game_of(Recipe.named(env, "random", 0).resolved(None, {}))
+        layout, folder = game.world.agent_layout, Path(env.__name__)
+        export(game.team, game.team.build(0), layout, "sample", folder)
+        for index, agent in enumerate(layout.agents):
             robot = deploy.Robot(folder, index)
             news = {"action_mask": [0, 1, 1, 1, 1]} if env is zoo.Masked else {}
             drawn = [robot.run("act", **news)["action"] for _ in range(60)]
-            actions = [interface.decode(index, action) for action in drawn]
+            actions = [layout.decode(index, action) for action in drawn]
             if env is zoo.Masked:
                 options = env().action_space(agent).n
                 assert set(actions) == set(range(1, options))
@@ -100,7 +100,7 @@ def test_a_method_that_draws_its_own_noise_is_refused():
 
     team = team_of(Secret(), Noisy())
     with pytest.raises(heedful.UsageError, match=r"must not use `cues.key`"):
-        export(team, team.build(0), Secret().interface, "greedy", Path("export"))
+        export(team, team.build(0), Secret().agent_layout, "greedy", Path("export"))
     assert not Path("export").exists()
 
 
@@ -112,9 +112,9 @@ def test_a_policy_repeats_recorded_episodes_and_forgets_at_a_reset():
     def watch(brain, moment):
         return replace(moment.before.now, metrics={}, targets={}), moment.outcome.decision.action
 
-    player = Player(Episodes(Game(world, team), greedy=True), watch, size=3)
+    player = Player(EpisodeSource(Game(world, team), greedy=True), watch, size=3)
     steps = [seen for _, seen in player.play(brain, next(player.positions(0, 3)))]
-    policy, names = Policy(team, brain, world.interface, "greedy", 0), world.interface.agents
+    policy, names = Policy(team, brain, world.agent_layout, "greedy", 0), world.agent_layout.agents
     for episode in range(3):
         policy.reset()
         for now, actions in jax.tree.map(lambda x, e=episode: x[e], steps):

@@ -13,19 +13,19 @@ from probes import Secret, lively, team_of
 from heedful import Spec, TimeStep, UsageError, World
 from heedful.adapters.checked import CheckedWorld
 from heedful.adapters.to_pettingzoo import ParallelWorld
-from heedful.compiler import compiled
-from heedful.core import stream
 from heedful.deployment.export import export
 from heedful.deployment.policy import Policy
 from heedful.deployment.ranges import message_range
-from heedful.interface import MASK, Interface
+from heedful.env.agent_layout import MASK, AgentLayout
+from heedful.env.base import make_key
 from heedful.methods import Message
 from heedful.methods.commnet import CommNet
 from heedful.methods.ic3net import IC3Net
 from heedful.methods.symbol import Symbol
 from heedful.methods.vain import VAIN
-from heedful.rollout import Game, rollout_keys
-from heedful.turns import View
+from heedful.play.game import Game, rollout_keys
+from heedful.team.types import TeamInput
+from heedful.xla.options import compiled
 
 STEPS = 8
 SEEN = np.random.default_rng(0).normal(size=(STEPS + 1, 3, 2)).astype("f")
@@ -64,7 +64,7 @@ class Crew:
     world: World
     team: object
     brain: object
-    interface: Interface
+    layout: AgentLayout
     actions: np.ndarray
     acts: np.ndarray
 
@@ -73,7 +73,7 @@ class Crew:
         env = ParallelWorld(self.world, "rota")
         observations, infos = env.reset()
         for _ in range(STEPS):
-            rows = zip(observations.items(), self.interface.origin, strict=True)
+            rows = zip(observations.items(), self.agent_layout.origin, strict=True)
             yield {agent: seen + origin for (agent, seen), origin in rows}, infos
             observations, *_, infos = env.step({a: env.action_space(a).sample() for a in infos})
 
@@ -89,21 +89,21 @@ def crew():
 
     def play():
         def step(play, key):
-            carry, outcome = team.step(brain, play.carry, View.of(play.now), key, "greedy")
+            carry, outcome = team.step(brain, play.carry, TeamInput.of(play.now), key, "greedy")
             after = game.moved(play, carry, *game.respond(play, outcome, key))
             return after, (outcome.decision.action, play.now.acts)
 
-        keys = rollout_keys(stream(0, 0), STEPS - 1, 1)[:, 0, 0]
+        keys = rollout_keys(make_key(0, 0), STEPS - 1, 1)[:, 0, 0]
         return jax.lax.scan(step, game.begin(keys[0]), keys)[1]
 
     actions, acts = jax.device_get(compiled(play)())
     assert np.abs(actions[..., 1]).max() < 1 and (~acts).sum() == 3
-    return Crew(world, team, brain, replace(world.interface, origins=CLOCKS), actions, acts)
+    return Crew(world, team, brain, replace(world.agent_layout, origins=CLOCKS), actions, acts)
 
 
 @pytest.fixture(scope="module")
 def policy(crew):
-    return Policy(crew.team, crew.brain, crew.interface, "greedy", 0)
+    return Policy(crew.team, crew.brain, crew.agent_layout, "greedy", 0)
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +114,7 @@ def episode(crew):
 @pytest.fixture(scope="module")
 def folder(crew, tmp_path_factory):
     out = tmp_path_factory.mktemp("export")
-    export(crew.team, crew.brain, crew.interface, "greedy", out)
+    export(crew.team, crew.brain, crew.agent_layout, "greedy", out)
     return out
 
 
@@ -169,10 +169,10 @@ def test_a_policy_refuses_a_bad_reading_and_keeps_its_memory(crew, policy, episo
 
 
 def masked_policy(masks_in_infos):
-    interface = replace(Interface.of(zoo.Masked(), "ab"), masks_in_infos=masks_in_infos)
-    team = replace(team_of(Secret(), "random"), spec=Spec.of(interface, 4))
+    layout = replace(AgentLayout.of(zoo.Masked(), "ab"), masks_in_infos=masks_in_infos)
+    team = replace(team_of(Secret(), "random"), spec=Spec.of(layout, 4))
     seen = {"a": {"observation": np.zeros(3), MASK: np.int8([0, 0, 1])}, "b": np.zeros(11)}
-    return Policy(team, team.build(0), interface, "sample", 0), seen
+    return Policy(team, team.build(0), layout, "sample", 0), seen
 
 
 def chosen(policy, *given):
@@ -234,7 +234,7 @@ def test_a_bad_reading_counts_as_the_usual_one(crew, folder):
 
 def test_nothing_overflows_with_unbounded_messages_and_no_scaling(tmp_path):
     team = team_of(Rota(), CommNet(width=None), memory="gru")
-    export(team, lively(team), Rota().interface, "sample", tmp_path)
+    export(team, lively(team), Rota().agent_layout, "sample", tmp_path)
     assert conclusion(tmp_path, (np.nan, 1)) == conclusion(tmp_path, (0, 1))
     conclusion(tmp_path, (3.4e38, -3.4e38), messages=3.4e38)
     assert conclusion(tmp_path, messages=1e6) != conclusion(tmp_path, messages=1e7)

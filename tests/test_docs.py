@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from heedful import registry
-from heedful.recipe import FIXED_SCHEMAS
-from heedful.validation import schema_of
+from heedful.config import registry
+from heedful.config.recipe import FIXED_SCHEMAS
+from heedful.config.validation import schema_of
 
 ROOT = Path(__file__).parents[1]
 

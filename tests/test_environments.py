@@ -21,27 +21,27 @@ from probes import LEARNS, QUIET, SMALL
 from scipy import stats
 
 import heedful
-from heedful.core import stream
-from heedful.distributions import Compound
-from heedful.experiment import assembly
-from heedful.learning.drivers import HostedDriver
+from heedful.config.recipe import Recipe
+from heedful.env.base import make_key
+from heedful.env.spaces import Space
+from heedful.experiment import build
 from heedful.processes import waiting
-from heedful.recipe import Recipe
-from heedful.spaces import Space
+from heedful.team.distributions import Compound
+from heedful.training.drivers import PoolDriver
 
 ZOO = zoo.__file__
 
 
 def hosted(env):
-    return closing(assembly.world_of(Recipe.named(env, "il", 0).resolved(None, {})))
+    return closing(build.world_of(Recipe.named(env, "il", 0).resolved(None, {})))
 
 
 def rollout(env, length, method="il"):
     """The first world's rows, as the learner gets them."""
     settings = SMALL | {"train.rollout": length, "train.worlds": 2}
-    learner = assembly.learner_of(Recipe.named(env, method, 0).resolved(None, settings))
+    learner = build.learner_of(Recipe.named(env, method, 0).resolved(None, settings))
     with closing(learner.game.world):
-        driver = HostedDriver(learner, learner.game.world)
+        driver = PoolDriver(learner, learner.game.world)
         rows = driver.collect(driver.begin(learner.game.team.build(0), 0, None))[2][0]
     return jax.tree.map(lambda x: x[:, 0], rows._replace(key=None))
 
@@ -92,7 +92,7 @@ def test_the_chance_of_a_compound_action_is_that_of_the_unclipped_sample():
     outputs = np.float32([0, 1, 2, 0, 0, 0, 0.9, 5, 3, 0])  # 2 picks of 3; 2 means; 2 spreads
     legal = np.array([1, 0, 1, 1, 0, 0, 1, 0], bool)
     policy = Compound.of(np.tile(outputs, (4000, 1)), np.tile(legal, (4000, 1)), 2, 3)
-    actions = np.asarray(policy.sample(jax.random.uniform(stream(0, 0), (4000, 6))))
+    actions = np.asarray(policy.sample(jax.random.uniform(make_key(0, 0), (4000, 6))))
     gaussian = stats.norm(0.9, np.exp(policy.log_deviation[0, 0]))
     assert set(actions[:, 0]) == {0, 2} and not actions[:, 1].any() and actions[:, 2].max() > 2
     assert stats.kstest(actions[:, 2], gaussian.cdf).pvalue > 0.01
@@ -101,7 +101,7 @@ def test_the_chance_of_a_compound_action_is_that_of_the_unclipped_sample():
     assert policy.entropy()[0] == pytest.approx(-expected.mean(), abs=0.03)
     other = policy._replace(mean=policy.mean + 0.5)
     exact = 0.5**2 / 2 / gaussian.var()
-    sampled = -np.log(other.beside(policy, stream(0, 1)) / policy.beside(policy, stream(0, 1)))
+    sampled = -np.log(other.beside(policy, make_key(0, 1)) / policy.beside(policy, make_key(0, 1)))
     assert policy.kl(other)[0] == pytest.approx(exact, rel=1e-4)
     assert sampled.mean() == pytest.approx(exact, rel=1e-3)
 
@@ -155,14 +155,14 @@ def test_a_hung_step_is_named_and_ctrl_c_closes_every_environment(monkeypatch, c
 
     before = set(psutil.Process().children())
     with hosted(zoo.Hangs) as world:
-        herd = world.herd(3)
-        herd.reset(np.array([0, 1, zoo.Hangs.seed]))
+        pool = world.pool(3)
+        pool.reset(np.array([0, 1, zoo.Hangs.seed]))
         assert len(list(Path().glob("*.open"))) == 3
         monkeypatch.setattr(waiting, "PATIENT_SECONDS", 0.1)
         handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a CI job may ignore it
         with pytest.raises(KeyboardInterrupt):
             threading.Thread(target=interrupt).start()
-            herd.step(np.zeros((3, 2)), np.ones(3, bool))
+            pool.step(np.zeros((3, 2)), np.ones(3, bool))
         signal.signal(signal.SIGINT, handler)
         assert not list(Path().glob("*.open")) and set(psutil.Process().children()) <= before
     assert "Still waiting for the environment's reset or step" in caplog.text
@@ -170,10 +170,10 @@ def test_a_hung_step_is_named_and_ctrl_c_closes_every_environment(monkeypatch, c
 
 def test_workers_match_agents_by_name_and_keep_a_clocks_small_changes():
     with hosted(partial(zoo.Elsewhere, home=os.getpid())) as world:
-        herd = world.herd(2)
-        first = herd.reset(np.arange(2))
-        later = herd.step(np.array([[1, 0], [0, 1]]), np.ones(2, bool))
-        assert world.interface.agents == ("a", "b")
+        pool = world.pool(2)
+        first = pool.reset(np.arange(2))
+        later = pool.step(np.array([[1, 0], [0, 1]]), np.ones(2, bool))
+        assert world.agent_layout.agents == ("a", "b")
         assert first.observation[..., 0].tolist() == [[0, 1]] * 2
         assert later.reward.tolist() == [[1, 0], [0, 10]]
         assert (later.observation - first.observation)[..., 1].tolist() == [[0.25, 0.25]] * 2
@@ -183,13 +183,13 @@ def test_workers_match_agents_by_name_and_keep_a_clocks_small_changes():
 
 def test_a_mask_that_first_comes_late_in_an_episode_is_obeyed_and_remembered():
     with hosted(zoo.RunsDry) as world:
-        herd = world.herd(1)
-        herd.reset(np.arange(1))
-        assert not world.has_masks and world.interface.masks_in_infos == ()
+        pool = world.pool(1)
+        pool.reset(np.arange(1))
+        assert not world.has_masks and world.agent_layout.masks_in_infos == ()
         for _ in range(12):
-            now = herd.step(np.zeros((1, 2)), np.ones(1, bool))
+            now = pool.step(np.zeros((1, 2)), np.ones(1, bool))
         assert now.action_mask[0].tolist() == [[True, True], [True, False]]
-        assert world.has_masks and world.interface.masks_in_infos == ("b",)
+        assert world.has_masks and world.agent_layout.masks_in_infos == ("b",)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,17 @@ import pytest
 import safetensors.numpy
 from handmade import log, result, strict_json
 
-from heedful import reporting, terminal
-from heedful.report import audits, charts, findings, marl_eval, page, tables, tensorboard
+from heedful.report import (
+    audits,
+    charts,
+    findings,
+    marl_eval,
+    page,
+    rebuild,
+    tables,
+    tensorboard,
+    terminal,
+)
 from heedful.runs import replays
 from heedful.runs.replays import Replay
 
@@ -111,7 +120,7 @@ def test_a_failed_run_is_shown_with_its_cause(visit, capsys):
     assert [line[-1] for line in csv_lines(table)] == ["failed_seeds", "4", "3 4"]
     terminal.show_table(table | {"out": "."})
     assert "drop 0, seed 4 failed:\n  <b>NaN</b>\n  in a reward" in capsys.readouterr().out
-    text = visit(reporting.rebuild(folder, load=None)).inner_text("#results")
+    text = visit(rebuild.rebuild(folder, load=None)).inner_text("#results")
     assert "<b>NaN</b>" in text and "drop 1, seeds 3, 4\nKilled." in text
     assert "Unfinished" not in text and r"& seeds 3, 4 \\" in Path("table.tex").read_text()
     mean = charts.curves(folder, table, "score").axes[0].lines[-1]

@@ -15,15 +15,15 @@ from probes import QUIET, SMALL
 
 import heedful
 from heedful.adapters.from_jaxmarl import JaxMARLWorld, is_jaxmarl
-from heedful.core import stream
-from heedful.experiment import assembly
-from heedful.recipe import Recipe
+from heedful.config.recipe import Recipe
+from heedful.env.base import make_key
+from heedful.experiment import build
 
 with redirect_stdout(sys.stdout), redirect_stderr(sys.stderr):  # its import resets them
     jaxmarl = pytest.importorskip("jaxmarl")
     from jaxmarl.environments import MultiAgentEnv, spaces
 
-KEY = stream(0, 0)
+KEY = make_key(0, 0)
 WAIT, MOVE, QUIT = range(3)
 
 
@@ -126,7 +126,7 @@ def test_it_keeps_its_last_observation_its_order_and_its_masks():
 
     for steps in (2, 3):
         recipe = Recipe.named(Count, "il", 0).resolved(None, {"world.steps": steps})
-        world = assembly.world_of(recipe)
+        world = build.world_of(recipe)
         (state, now), step = jax.jit(world.reset)(KEY), jax.jit(world.step)
         for _ in range(steps):
             state, now = step(state, np.arange(12), KEY)
@@ -206,7 +206,7 @@ def test_an_ordinary_step_gets_the_key_itself_and_never_resets():
 
 def checked(env):
     """The first step, as training gets it."""
-    world = assembly.world_of(Recipe.named(lambda: env, "il", 0).resolved(None, {}))
+    world = build.world_of(Recipe.named(lambda: env, "il", 0).resolved(None, {}))
     assert world.agent_names == ("agent_0", "agent_1")
     return jax.jit(lambda: world.step(world.reset(KEY)[0], np.array([MOVE, WAIT]), KEY)[1])()
 
@@ -300,7 +300,7 @@ class Curfew(Wrapper):
 @pytest.mark.parametrize("name", ["get_avail_actions", "get_legal_moves"])
 def test_masks_are_found_through_wrappers(name):
     env = Tally(Curfew(walk(**{name: by_time})))
-    assert JaxMARLWorld(env).interface.cues == ("action_mask",)
+    assert JaxMARLWorld(env).agent_layout.info_keys == ("action_mask",)
     assert play(env, WAIT).action_mask.tolist() == [[True, True, False]] * 2
 
 
@@ -310,7 +310,11 @@ def test_a_mask_in_the_observation_is_not_asked_for_again():
 
     env = walk(get_obs=get_obs, get_avail_actions=by_time)
     env.observation_spaces = {a: {"action_mask": spaces.Box(0, 1, (3,))} for a in env.agents}
-    assert JaxMARLWorld(env).interface.cues == JaxMARLWorld(Walk()).interface.cues == ()
+    assert (
+        JaxMARLWorld(env).agent_layout.info_keys
+        == JaxMARLWorld(Walk()).agent_layout.info_keys
+        == ()
+    )
     assert play(env, WAIT).action_mask.tolist() == [[True, True, False]] * 2
 
 
@@ -491,7 +495,7 @@ def test_rows_follow_an_order_that_has_exactly_the_agents():
     now = play(env, MOVE, order=["agent_1", "agent_0"])
     assert now.reward.tolist() == [1, 6] and now.observation[:, 0].tolist() == [11, 1]
     for order in (["agent_1"], ["agent_1", "other"], ["agent_1", "agent_0", "agent_0"]):
-        assert JaxMARLWorld(env, order).interface.agents == ("agent_0", "agent_1")
+        assert JaxMARLWorld(env, order).agent_layout.agents == ("agent_0", "agent_1")
 
 
 def test_sides_are_those_that_an_environment_declares():

@@ -4,9 +4,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from heedful import hoisting, layers, products
-from heedful.core import stream
-from heedful.distributions import Categorical
+from heedful import layers
+from heedful.env.base import make_key
+from heedful.team.distributions import Categorical
+from heedful.xla import hoisting, products
 
 X = np.linspace(-30, 30, 2001, dtype="f")
 
@@ -48,7 +49,9 @@ def test_masks_leave_entropy_divergence_and_gradients_finite(legal, entropy):
 
 def test_samples_follow_the_odds_and_are_legal():
     logits = jnp.tile(jnp.log(jnp.array([9.0, 1, 9, 3, 9])), (20_000, 1))
-    drawn = Categorical.of(logits, logits < 2).sample(jax.random.uniform(stream(0, 0), (20_000, 1)))
+    drawn = Categorical.of(logits, logits < 2).sample(
+        jax.random.uniform(make_key(0, 0), (20_000, 1))
+    )
     assert set(np.unique(drawn)) == {1, 3}
     assert (drawn == 3).mean() == pytest.approx(0.75, abs=0.01)
 
@@ -81,7 +84,7 @@ def test_tuned_products_round_their_operands_and_nothing_else(precision):
     x, weight, slope = (rng.normal(size=s).astype("f") for s in [(19, 16), (32, 16), (19, 32)])
     gradient = jax.grad(lambda weight: (jnp.tensordot(x, weight, (-1, 1)) * slope).sum())
     rounded = [np.asarray(jnp.astype(matrix, precision), float) for matrix in (slope, x)]
-    found = products.tuned(gradient, precision)(weight)
+    found = products.with_fast_products(gradient, precision)(weight)
     np.testing.assert_allclose(found, rounded[0].T @ rounded[1], atol=1e-5)
 
 
@@ -98,7 +101,7 @@ def test_a_tuned_recurrence_has_the_same_gradient_and_no_weight_sum_in_its_loop(
 
         return (jax.lax.scan(step, (inputs[0],), inputs)[1] ** 2).mean()
 
-    gradient = products.tuned(jax.grad(loss), precision)
+    gradient = products.with_fast_products(jax.grad(loss), precision)
     for found, exact in zip(
         *map(jax.tree.leaves, (gradient(cell), jax.grad(loss)(cell))), strict=True
     ):

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from heedful import UsageError, sources
-from heedful.literals import as_text, from_json, parse_value, to_json
+from heedful import UsageError
+from heedful.config import parsing
+from heedful.config.literals import as_text, from_json, parse_value, to_json
 
 QUICK = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 #: Pieces of text that mean something to the parser.
@@ -42,7 +43,7 @@ def typed(value):
 @example("none")
 @example("a # b")
 def test_a_value_comes_back_from_a_command(value):
-    given = sources.from_assignments([f"world.x={as_text(value)}"])
+    given = parsing.from_assignments([f"world.x={as_text(value)}"])
     assert typed(given["world.x"]) == typed(value)
 
 
@@ -50,7 +51,7 @@ def test_a_value_comes_back_from_a_command(value):
 @given(st.lists(VALUES, min_size=1, max_size=3))
 @example(["it's", "a,b", ["]"], "", "\\", "'\",", 1])
 def test_values_come_back_from_a_list_to_vary(values):
-    varied = sources.from_variations([f"world.x={','.join(map(as_text, values))}"])
+    varied = parsing.from_variations([f"world.x={','.join(map(as_text, values))}"])
     assert typed(varied["world.x"]) == typed(values)
 
 
@@ -102,5 +103,5 @@ def test_a_broken_list_does_not_pass_for_text(text):
 
 
 def test_a_key_that_is_varied_twice_has_all_its_values():
-    varied = sources.from_variations(["world.x=[1,2],it's", "world.x=3"])
+    varied = parsing.from_variations(["world.x=[1,2],it's", "world.x=3"])
     assert varied == {"world.x": [[1, 2], "it's", 3]}

@@ -7,14 +7,14 @@ import pytest
 from probes import TALKERS, Secret, converse, lively, team_of
 from scipy.special import expit, softmax
 
-from heedful import registry
-from heedful.channels import Mute
-from heedful.core import stream
-from heedful.measures.episodes import Episodes
-from heedful.measures.recording import record
-from heedful.measures.stage import Stage
+from heedful.config import registry
+from heedful.env.base import make_key
+from heedful.evaluation.audit_player import AuditPlayer
+from heedful.evaluation.episodes import EpisodeSource
+from heedful.evaluation.recording import record
 from heedful.methods import Cues, Heard, Inbox, Sizes
-from heedful.rollout import Game
+from heedful.play.game import Game
+from heedful.team.channels import Mute
 
 RNG = np.random.default_rng(0)
 OBSERVATIONS = RNG.normal(size=(3, 3, 2)).astype("f")
@@ -81,7 +81,7 @@ def test_dial_is_noisy_in_training_and_sends_hard_bits_after():
     dial = registry.load("method", "dial")(bits=4000)
     weights = dial.build(Sizes(2, 2), RNG)
     soft, hard = (
-        dial.send(weights, jnp.array([1.0, -1]), Cues(None, None, stream(0, 0), training)).payload
+        dial.send(weights, jnp.array([1.0, -1]), Cues(None, None, make_key(0, 0), training)).payload
         for training in (True, False)
     )
     assert np.std(np.log(soft / (1 - soft))) == pytest.approx(2, abs=0.1)
@@ -153,9 +153,9 @@ def test_muting_a_silent_sender_changes_nothing_and_a_speaker_leaves_its_link():
 
 def test_a_replay_shows_what_the_audits_muting_would_change():
     team = team_of(Secret(), "ic3net")
-    brain, episodes = lively(team), Episodes(Game(Secret(), team), greedy=False)
+    brain, episodes = lively(team), EpisodeSource(Game(Secret(), team), greedy=False)
     shown = record(episodes, brain, seed=0, trained_steps=0).arrays
-    stage = Stage(episodes, seed=0)
+    stage = AuditPlayer(episodes, seed=0)
     position, nats = next(stage.starts(1)), np.zeros_like(shown["influence"])
     for time in range(len(nats)):
         after, real = stage.step(brain, position)

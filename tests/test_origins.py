@@ -14,13 +14,13 @@ import pytest
 from probes import QUIET, SMALL, Secret
 
 import heedful
-from heedful import fingerprint, own_code, registry
+from heedful.config import registry
 from heedful.experiment import resuming
 from heedful.experiment.benefit import benefit
-from heedful.own_code import OwnCode
-from heedful.runs import checkpoints
+from heedful.runs import checkpoints, fingerprint, own_code
 from heedful.runs.folder import RunFolder
 from heedful.runs.migrations import checkpoint_from_format_1, run_from_format_1
+from heedful.runs.own_code import OwnCode
 
 CODE = '''
 import dataclasses, functools, logging, threading
@@ -256,9 +256,11 @@ OLD_JOB = SMALL | {
 
 def test_an_earlier_releases_comparison_goes_on_with_the_defaults_that_it_stored(monkeypatch):
     out = shutil.copytree(OLD, Path("runs/switch-riddle-comparison-0123abcd"))
-    tuned = heedful.sources.Tuned.settings
+    tuned = heedful.config.parsing.WorldDefaults.settings
     changed = {"train.clip": 0.9}
-    monkeypatch.setattr("heedful.sources.Tuned.settings", lambda *given: tuned(*given) | changed)
+    monkeypatch.setattr(
+        "heedful.config.parsing.WorldDefaults.settings", lambda *given: tuned(*given) | changed
+    )
     old_log, old_score = (
         heedful.load(out / "dial/seed-1").log,
         heedful.load(out / "dial/seed-0").result["score"],
@@ -284,8 +286,8 @@ def test_format_1_keeps_its_scaling_and_asks_for_infos_only_where_masks_were():
     roles = [{"observation": {"parts": parts}} for parts in ([], [["action_mask", {}]])]
     old["interface"] = {"agents": "ab", "roles": roles, "role_of": [0, 1], "cues": ["action_mask"]}
     old["spec"]["max_steps"] = 100_000
-    interface = run_from_format_1(old)["interface"]
-    assert (interface["cues"], interface["masks_in_infos"]) == ([], ["a"])
+    layout = run_from_format_1(old)["interface"]
+    assert (layout["cues"], layout["masks_in_infos"]) == ([], ["a"])
 
 
 def test_settings_come_back_from_a_record_in_their_own_types():

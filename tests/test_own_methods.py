@@ -9,11 +9,11 @@ import pytest
 from probes import QUIET, SMALL, Secret, converse, learner_of, lively, team_of
 
 import heedful
-from heedful.channels import Mute
-from heedful.learning.objectives import link_losses
 from heedful.methods import Heard, Message
 from heedful.methods.commnet import CommNet
-from heedful.rollout import Game
+from heedful.play.game import Game
+from heedful.team.channels import Mute
+from heedful.training.objectives import link_losses
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(2, 3, 2)).astype("f")
 FIRST_TO_LAST = np.outer([0, 0, 1], [1, 0, 0]).astype(bool)
@@ -92,7 +92,7 @@ def test_a_loss_is_used_without_a_field_called_target():
         team = team_of(Secret(), Thrifty(width=4, weight=weight))
         learner = learner_of(Secret(), team, steps=2000, learning_rate=0.02)
         state = learner.start(team.build(0), np.uint32(0))
-        brain = learner.run_until(state, np.uint32(2000), learner.dials)[0].brain
+        brain = learner.run_until(state, np.uint32(2000), learner.dynamic_settings)[0].brain
         return jnp.abs(converse(team, brain, np.eye(2)[None, [0, 1, 0]]).heard.content).mean()
 
     assert loudness(1000.0) < 0.02 and loudness(0.0) > 0.2

@@ -10,14 +10,14 @@ from probes import Secret, learner_of, lively, team_of
 
 import heedful
 from heedful import Spec, TimeStep, UsageError, World
-from heedful.core import stream
-from heedful.experiment import assembly
-from heedful.learning.learner import FAULTS
-from heedful.recipe import Recipe
-from heedful.rollout import rollout_keys
-from heedful.scaling import Scaling
+from heedful.config.recipe import Recipe
+from heedful.env.base import make_key
+from heedful.experiment import build
+from heedful.play.game import rollout_keys
+from heedful.team.normalisation import Normaliser
+from heedful.training.learner import FAULTS
 
-KEY = stream(0, 0)
+KEY = make_key(0, 0)
 
 
 class Pair(World):
@@ -45,7 +45,7 @@ def giving(**fields):
 
 
 def checked(factory):
-    return assembly.world_of(Recipe.named(factory, "il", 0).resolved(None, {}))
+    return build.world_of(Recipe.named(factory, "il", 0).resolved(None, {}))
 
 
 def episode(world):
@@ -62,12 +62,12 @@ def test_cues_that_only_a_step_gives_are_known_from_the_start():
         alive=jnp.array([1, 0]), joined=jnp.array([0, 1]), action_mask=jnp.eye(2), metrics={"n": 1}
     )
     world = checked(factory)
-    assert world.interface.cues == ("alive", "joined", "action_mask")
+    assert world.agent_layout.info_keys == ("alive", "joined", "action_mask")
     first = world.reset(KEY)[1]
     assert first.alive.all() and not first.joined.any() and first.action_mask.all()
     assert first.metrics == {"n": 0}
     assert heedful.parallel_env(factory).reset()[1]["agent_1"]["action_mask"].tolist() == [1, 1]
-    assert checked(Pair).interface.cues == ()
+    assert checked(Pair).agent_layout.info_keys == ()
 
 
 def test_its_keys_serve_any_sampler():
@@ -106,7 +106,7 @@ def test_a_state_may_change_its_types_and_loses_nothing():
 )
 def test_an_ordinary_mistake_gets_one_line(factory, message):
     with pytest.raises(UsageError, match=message) as caught:
-        _ = checked(factory).interface
+        _ = checked(factory).agent_layout
     assert "\n" not in str(caught.value)
 
 
@@ -147,7 +147,7 @@ def test_only_the_team_makes_the_score_and_shares_rewards():
             return {"observation": jnp.zeros((3, 1)), "reward": jnp.array([1, -50, 3])}
 
     recipe = Recipe.named(Trio, "il", 0).resolved(None, {"train.team": "agent_[02]"})
-    game = assembly.game_of(recipe)
+    game = build.game_of(recipe)
     finished, rewards = rolled_out(game.world, game.team, team_reward=1)
     assert finished.totals["score"] == 2 * 4 * (1 + 3) and rewards[0].tolist() == [2, -50, 2]
 
@@ -177,7 +177,7 @@ def standardised(batches, readings):
     def include(scaling, batch):
         return scaling.including(batch[:, None, None], jnp.ones((len(batch), 1), bool)), None
 
-    scaling = jax.lax.scan(include, Scaling.blank(1, 1), batches)[0]
+    scaling = jax.lax.scan(include, Normaliser.blank(1, 1), batches)[0]
     return jax.vmap(lambda reading: scaling(reading[None], 0)[0])(readings)
 
 

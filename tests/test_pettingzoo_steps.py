@@ -13,9 +13,9 @@ from gymnasium import spaces
 from pettingzoo.utils import BaseParallelWrapper
 
 from heedful import UsageError
-from heedful.adapters.from_pettingzoo import RESET, STEP, Table
+from heedful.adapters.from_pettingzoo import RESET, STEP, EnvBatch
 from heedful.adapters.survey import INSTANCES, survey
-from heedful.interface import Interface
+from heedful.env.agent_layout import AgentLayout
 
 AGENTS = ("a", "b")
 
@@ -25,7 +25,7 @@ def kind(**members):
 
 
 def table_of(make, count=1, target=None):
-    table = Table(Interface.of(make(), AGENTS), target)
+    table = EnvBatch(AgentLayout.of(make(), AGENTS), target)
     table.add(make, count)
     return table
 
@@ -189,5 +189,5 @@ def test_only_values_that_move_far_from_zero_get_an_origin(see, origins):
 
 def test_a_reading_too_large_for_float32_stays_finite_and_an_infinite_one_does_not():
     seen = np.array([[-1e300], [np.inf]])
-    narrow = Interface.of(zoo.Base(), AGENTS).centred(seen, np.ones(2, bool))
+    narrow = AgentLayout.of(zoo.Base(), AGENTS).centred(seen, np.ones(2, bool))
     assert narrow.ravel().tolist() == [np.finfo("f").min, np.inf]

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from heedful.compiler import compiled
-from heedful.core import stream
-from heedful.worlds.lanes import random_words
+from heedful.env.base import make_key
+from heedful.worlds.batch_last import random_words
 from heedful.worlds.predator_prey_toxin import Discs, PredatorPreyToxin, State
+from heedful.xla.options import compiled
 
 
 def reference_step(world, state, actions, reappear):
@@ -76,7 +76,7 @@ def reference_observation(world, at, velocity, discs):
 )
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_agrees_with_the_reference_step_by_step(settings, on_cpu, monkeypatch):
-    monkeypatch.setattr("heedful.worlds.rays.on_cpu", lambda: on_cpu)
+    monkeypatch.setattr("heedful.worlds.ray_sensors.on_cpu", lambda: on_cpu)
     world, rng = PredatorPreyToxin(**settings), np.random.default_rng(0)
     step = compiled(jax.vmap(world.step))
     scatter = jax.jit(
@@ -84,12 +84,12 @@ def test_agrees_with_the_reference_step_by_step(settings, on_cpu, monkeypatch):
             random_words(jax.random.key_data(key)[:, None], (3, world.prey + world.toxins))[..., 0]
         )
     )
-    states, _ = compiled(jax.vmap(world.reset))(jax.random.split(stream(0, 0), 2))
+    states, _ = compiled(jax.vmap(world.reset))(jax.random.split(make_key(0, 0), 2))
     events = 0
     for time in range(40):
         actions, keys = (
             rng.integers(4, size=(2, world.predators)),
-            jax.random.split(stream(1, time), 2),
+            jax.random.split(make_key(1, time), 2),
         )
         before, (states, now) = states, step(states, actions, keys)
         before, after, now = jax.tree.map(lambda x: np.asarray(x[1]), (before, states, now))
@@ -114,7 +114,7 @@ def test_a_hand_placed_scene():
     world = PredatorPreyToxin(predators=2, prey=1, toxins=1, push=1e-9)
     at, discs = jnp.array([[100.0, 18], [125, 18]]), jnp.array([[100.0, 36], [82, 18]])
     state = State(Discs(at, 0 * at), Discs(discs, 0 * discs), jnp.int32(499))
-    _, now = compiled(world.step)(state, jnp.zeros(2, int), stream(0, 0))
+    _, now = compiled(world.step)(state, jnp.zeros(2, int), make_key(0, 0))
     up, right, down, left = np.reshape(now.observation[0, :-2], (24, 5))[::6]
     np.testing.assert_allclose(up, [0.5, 0, 0, 0, 0], atol=1e-4)
     np.testing.assert_allclose(right, [0, 0, 0, 0, 11 / 28], atol=1e-4)
@@ -128,7 +128,7 @@ def test_what_is_caught_reappears_anywhere_with_any_heading():
     at = jnp.full((2, 2), 50.0)
     state = State(Discs(at, 0 * at), Discs(at, 0 * at), jnp.int32(0))
     step = compiled(jax.vmap(lambda key: world.step(state, jnp.zeros(2, int), key)[0].drifters))
-    position, velocity = jax.device_get(step(jax.random.split(stream(0, 0), 2000)))
+    position, velocity = jax.device_get(step(jax.random.split(make_key(0, 0), 2000)))
     np.testing.assert_allclose(np.linalg.norm(velocity, axis=-1), 64, rtol=1e-4)
     turns = np.arctan2(velocity[..., 1], velocity[..., 0]) / 2 / np.pi + 0.5
     draws = np.column_stack([(position.reshape(2000, -1) - 4) / 248, turns]).T
@@ -149,7 +149,7 @@ def test_random_play_matches_the_published_figures():
         return jax.lax.scan(step, world.reset(key)[0], jax.random.split(key, 500))[1].sum(0)
 
     scores, collisions = np.array(
-        compiled(jax.vmap(episode))(jax.random.split(stream(0, 0), 512))
+        compiled(jax.vmap(episode))(jax.random.split(make_key(0, 0), 512))
     ).T
     assert world.spec.observation_size == 194
     assert (scores.mean(), scores.std()) == pytest.approx((-35.4, 11.2), abs=1.6)

@@ -13,16 +13,16 @@ from PIL import Image
 from probes import QUIET, SMALL, Secret, lively, team_of
 
 import heedful
-from heedful import registry
-from heedful.compiler import compiled
-from heedful.core import stream
-from heedful.measures.episodes import Episodes
-from heedful.measures.recording import record
-from heedful.measures.stage import Stage
+from heedful.config import registry
+from heedful.env.base import make_key
+from heedful.evaluation.audit_player import Stage
+from heedful.evaluation.episodes import EpisodeSource
+from heedful.evaluation.recording import record
+from heedful.play.game import Game
 from heedful.report import tables
 from heedful.report.numbers import number
-from heedful.rollout import Game
 from heedful.runs.replays import Replay
+from heedful.xla.options import compiled
 
 HOSTILE = "</script><b>$\\frac$<img src=x onerror=alert(1)>"
 
@@ -106,14 +106,14 @@ def test_a_phone_needs_no_sideways_scrolling(run, visit):
 
 def test_the_recorded_other_choice_is_that_under_a_muted_link():
     team = team_of(Secret(), "symbol")
-    episodes, brain = Episodes(Game(Secret(), team), greedy=False), lively(team)
+    episodes, brain = EpisodeSource(Game(Secret(), team), greedy=False), lively(team)
     arrays, stage = record(episodes, brain, 0, 0).arrays, Stage(episodes, seed=0)
     position, _ = stage.step(brain, next(stage.starts(1)))
     muted = np.zeros_like(stage.untouched.muted)
     muted[:, 2, arrays["influence"][1, 2].argmax()] = True
     real, other = (
-        np.exp(stage.step(brain, position, tampering)[1].policy.log_probs[0, 2])
-        for tampering in (None, stage.untouched._replace(muted=muted))
+        np.exp(stage.step(brain, position, intervention)[1].policy.log_probs[0, 2])
+        for intervention in (None, stage.untouched._replace(muted=muted))
     )
     np.testing.assert_allclose(arrays["without"][1, 2], other, atol=1e-5)
     assert arrays["influence"][1, 2].max() == pytest.approx(
@@ -220,5 +220,5 @@ def test_every_scene_has_each_agent_within_its_bounds(name):
         assert len(scene.actions) == world.spec.actions
         return scene.agents.at / np.array([[scene.width, scene.height]]), now.canonical().alive
 
-    at, alive = compiled(jax.vmap(agents))(jax.random.split(stream(0, 0), 8))
+    at, alive = compiled(jax.vmap(agents))(jax.random.split(make_key(0, 0), 8))
     assert alive.any() and (at[alive] > 0).all() and (at[alive] < 1).all()

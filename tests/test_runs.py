@@ -109,7 +109,7 @@ def test_a_full_disk_loses_nothing(whole, cli, monkeypatch):
 
 
 def test_large_checkpoints_are_spaced_out_but_the_last_is_kept(whole, monkeypatch):
-    monkeypatch.setattr("heedful.experiment.training.SAVED_BYTES_A_SECOND", 1)
+    monkeypatch.setattr("heedful.experiment.run.SAVED_BYTES_A_SECOND", 1)
     run = train("run")
     kept = sorted(int(path.stem[5:]) for path in (run.path / "checkpoints").iterdir())
     assert kept == [run.log[0]["steps"], run.log[-1]["steps"]]
@@ -224,7 +224,7 @@ def test_opening_a_run_calls_nothing_that_it_names(copy, cli):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [('{"format": 3}', "Upgrade heedful"), ('{"format": 1', "is damaged"), ("[]", "is damaged")],
+    [('{"format": 4}', "Upgrade heedful"), ('{"format": 1', "is damaged"), ("[]", "is damaged")],
 )
 def test_a_record_that_cannot_be_read_says_why(copy, content, cause):
     (copy / "run.json").write_text(content)

@@ -19,8 +19,9 @@ from distributed import Client
 from probes import SMALL, Secret
 
 import heedful
-from heedful.experiment import assembly, defaults, memory, training, workers
-from heedful.recipe import Recipe
+from heedful.config.recipe import Recipe
+from heedful.experiment import build, defaults, local_pool, memory
+from heedful.experiment import run as training
 from heedful.runs import checkpoints
 from heedful.runs.folder import RunFolder
 
@@ -163,7 +164,7 @@ def test_seeds_that_train_together_equal_seeds_that_train_apart():
         training.Job(replace(recipe, seed=seed), Path(f"{way}-{seed}"), replay=False)
         for way, seed in [("together", 0), ("together", 1), ("apart", 1)]
     ]
-    for group in workers.together(jobs, most=2):
+    for group in local_pool.together(jobs, most=2):
         training.train(group)
     np.testing.assert_allclose(weights("together-1"), weights("apart-1"), atol=1e-4)
     assert np.abs(weights("together-0") - weights("together-1")).max() > 0.1
@@ -178,8 +179,8 @@ def test_worlds_sharded_over_devices_give_the_same_run_which_opens_on_one():
     }
     code = f"""
 import dataclasses, heedful, jax, numpy, probes
-from heedful.experiment.assembly import learner_of
-from heedful.learning.drivers import driver_of
+from heedful.experiment.build import learner_of
+from heedful.training.drivers import driver_of
 run = heedful.train(probes.Secret, "samp", settings={settings}, out="many")
 heedful.train(probes.Secret, "commnet", steps=60_000, settings=probes.LEARNS, out="learnt")
 for devices in (4, 1):
@@ -213,7 +214,7 @@ def test_a_delay_lengthens_the_default_rollout_and_counts_towards_memory():
         recipe = Recipe.named("predator-prey-toxin", "commnet", 0)
         recipe = defaults.resolved(recipe, None, given | {"channel.delay": delay})
         assert recipe.settings.train.rollout > delay
-        team = assembly.game_of(recipe).team
+        team = build.game_of(recipe).team
         return memory.bytes_needed(team, recipe.settings.train.model_copy(update={"rollout": 1}))
 
     queue = 64 * 256 * 200 * (200 + 4 * 32)

@@ -15,10 +15,10 @@ import pytest
 from probes import QUIET
 
 import heedful
-from heedful import registry, sources
-from heedful.experiment.assembly import learner_of
-from heedful.recipe import Recipe
-from heedful.registry import BUILT_IN
+from heedful.config import parsing, registry
+from heedful.config.recipe import Recipe
+from heedful.config.registry import BUILT_IN
+from heedful.experiment.build import learner_of
 from heedful.runs import checkpoints
 
 PPT = "predator-prey-toxin"
@@ -43,13 +43,13 @@ def resolved(given, world=PPT, method=None, preset=None):
 )
 def test_values_mean_the_same_in_a_file_and_on_the_command_line(key, text, value):
     Path("a.toml").write_text(f"{key} = {text}")
-    for given in (sources.from_file("a.toml"), sources.from_assignments([f"{key}={text}"])):
+    for given in (parsing.from_file("a.toml"), parsing.from_assignments([f"{key}={text}"])):
         found = resolved(given)[key]
         assert found == value and type(found) is type(value)
 
 
 def test_an_untyped_factory_gets_numbers_too():
-    given = sources.from_assignments(["world.rate=1e-4", "world.count=4_000", "world.name=a b"])
+    given = parsing.from_assignments(["world.rate=1e-4", "world.count=4_000", "world.name=a b"])
     flat = resolved(given, lambda rate=0, **rest: None)
     assert (flat["world.rate"], flat["world.count"], flat["world.name"]) == (1e-4, 4000, "a b")
 
@@ -88,7 +88,7 @@ class Maze:
 
 
 def made(*assignments, factory=Maze, rendering=False, **given):
-    given = sources.from_assignments(f"world.{text}" for text in assignments) | {
+    given = parsing.from_assignments(f"world.{text}" for text in assignments) | {
         f"world.{name}": value for name, value in given.items()
     }
     return Recipe.named(factory, "il", 0).resolved(None, given).make_env(rendering)
@@ -129,7 +129,7 @@ def test_a_factory_gets_what_was_meant(assignment, value):
 
 def test_a_file_can_give_none_where_text_would_do():
     Path("a.toml").write_text('[world]\nstyle = "None"\ntitle = "none"\ntheme = "none"')
-    flat = resolved(sources.from_file("a.toml"), Maze)
+    flat = resolved(parsing.from_file("a.toml"), Maze)
     assert [flat[f"world.{name}"] for name in ("style", "title", "theme")] == [None, "none", None]
 
 
@@ -165,7 +165,7 @@ def test_a_name_can_carry_arguments_and_a_partial_has_such_a_name():
 
 def test_a_file_saved_by_notepad_reads_like_a_clean_one():
     Path("a.toml").write_bytes(b"\xef\xbb\xbf[train]\r\nworlds = 64 # fewer\r\n")
-    assert sources.from_file("a.toml") == {"train.worlds": 64}
+    assert parsing.from_file("a.toml") == {"train.worlds": 64}
 
 
 def test_later_sources_win(cli):
@@ -187,7 +187,7 @@ def test_plain_respellings_are_accepted():
 @pytest.mark.parametrize("world", BUILT_IN["world"])
 def test_every_tuned_default_and_preset_resolves(world):
     for method in BUILT_IN["method"]:
-        for preset in [None, *sources.Tuned(world).presets]:
+        for preset in [None, *parsing.WorldDefaults(world).presets]:
             assert resolved({}, world, method, preset)["method"] == method
 
 

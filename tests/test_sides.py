@@ -10,9 +10,9 @@ from probes import LEARNS, QUIET, converse, learner_of, lively, team_of
 
 import heedful
 from heedful import Spec, TimeStep, World
-from heedful.compiler import compiled
-from heedful.core import stream
-from heedful.rollout import rollout_keys
+from heedful.env.base import make_key
+from heedful.play.game import rollout_keys
+from heedful.xla.options import compiled
 
 MEMBERS = np.array([True, False, True, False])
 SEEN = np.random.default_rng(0).normal(size=(3, 4, 2)).astype("f")
@@ -97,8 +97,8 @@ def test_rewards_are_shared_within_a_side_and_only_the_teams_make_the_score():
     game = learner.game
 
     def rollout():
-        play = jax.vmap(game.begin)(stream(0, 0)[None])
-        play, rows, *_ = game.collect(game.team.build(0), play, rollout_keys(stream(0, 1), 1, 1))
+        play = jax.vmap(game.begin)(make_key(0, 0)[None])
+        play, rows, *_ = game.collect(game.team.build(0), play, rollout_keys(make_key(0, 1), 1, 1))
         return play.totals["score"][0], learner._rewards(rows)[0, 0]
 
     score, rewards = compiled(rollout)()

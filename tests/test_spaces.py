@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from pydantic import TypeAdapter
 
 from heedful import UsageError
-from heedful.interface import Interface
+from heedful.env.agent_layout import AgentLayout
 
 QUICK = settings(max_examples=60, derandomize=True, database=None, deadline=None)
 SHAPES = st.sampled_from([(), (1,), (3,), (2, 2)])
 SEEDS = st.integers(0, 999)
-STORED = TypeAdapter(Interface)
+STORED = TypeAdapter(AgentLayout)
 BOUNDS = {
     "f": [(-1, 1), (0.1, 0.7), (5, 5), (-np.inf, np.inf), (2, np.inf), (-np.inf, -3)],
     "i": [(-3, 4), (7, 7), (0, np.inf), (-np.inf, np.inf)],
@@ -58,7 +58,7 @@ TURRET = spaces.Dict([("move", spaces.Discrete(3)), ("fire", spaces.Discrete(2))
 def interface_of(team):
     """Agent i both sees and acts in space i."""
     env = SimpleNamespace(observation_space=team.__getitem__, action_space=team.__getitem__)
-    return Interface.of(env, range(len(team)))
+    return AgentLayout.of(env, range(len(team)))
 
 
 def parts_of(space):
@@ -112,41 +112,41 @@ def random_mask(space, rng):
     return forms[rng.integers(len(forms))], rows
 
 
-def decoded(interface, agent, vector):
-    team = np.tile(np.float32(vector), (len(interface.agents), 1))
-    return interface.decode(agent, interface.units.convert(team)[agent])
+def decoded(layout, agent, vector):
+    team = np.tile(np.float32(vector), (len(layout.agents), 1))
+    return layout.decode(agent, layout.units.convert(team)[agent])
 
 
 @QUICK
 @given(TEAMS)
 @example([TURRET])
 def test_spaces_come_back_from_strict_json(team):
-    interface = interface_of(team)
-    stored = json.dumps(STORED.dump_python(interface, mode="json"), allow_nan=False)
-    assert STORED.validate_python(json.loads(stored)) == interface
+    layout = interface_of(team)
+    stored = json.dumps(STORED.dump_python(layout, mode="json"), allow_nan=False)
+    assert STORED.validate_python(json.loads(stored)) == layout
 
 
 @QUICK
 @given(SPACES, SEEDS)
 def test_an_observation_is_flat_and_one_hot_with_sorted_keys(space, seed):
     space.seed(seed)
-    interface, value = interface_of([space]), space.sample()
+    layout, value = interface_of([space]), space.sample()
     expected = one_hot_or_flat(space, value)
-    np.testing.assert_array_equal(interface.encode(0, value), expected)
-    assert interface.observation_size == len(expected)
+    np.testing.assert_array_equal(layout.encode(0, value), expected)
+    assert layout.observation_size == len(expected)
 
 
 @QUICK
 @given(TEAMS, SEEDS)
 @example([spaces.Box(0, np.inf, (3,), np.int64)], 0)
 def test_every_action_is_in_its_space(team, seed):
-    interface, rng = interface_of(team), np.random.default_rng(seed)
+    layout, rng = interface_of(team), np.random.default_rng(seed)
     for agent, space in enumerate(team):
-        legal = interface.legal(agent)[: interface.picks * interface.options]
-        rows = legal.reshape(interface.picks, interface.options)
+        legal = layout.legal(agent)[: layout.picks * layout.options]
+        rows = legal.reshape(layout.picks, layout.options)
         for control in (-50, -1, rng.uniform(-1, 1), 1, 50):
             picks = [rng.choice(np.flatnonzero(row)) for row in rows]
-            action = decoded(interface, agent, picks + [control] * interface.controls)
+            action = decoded(layout, agent, picks + [control] * layout.controls)
             assert space.contains(action), action
 
 
@@ -155,21 +155,19 @@ def test_every_action_is_in_its_space(team, seed):
 @example([TURRET, spaces.Discrete(5)], 1)
 def test_a_mask_forbids_exactly_what_it_says(team, seed):
     """Where it forbids every option of a value, all of those are allowed, but no padding."""
-    interface, rng = interface_of(team), np.random.default_rng(seed)
+    layout, rng = interface_of(team), np.random.default_rng(seed)
     for agent, space in enumerate(team * 3):
         agent %= len(team)
         mask, rows = random_mask(space, rng)
-        legal = interface.legal(agent, mask)[: interface.picks * interface.options]
-        options = [np.flatnonzero(row) for row in legal.reshape(interface.picks, interface.options)]
+        legal = layout.legal(agent, mask)[: layout.picks * layout.options]
+        options = [np.flatnonzero(row) for row in legal.reshape(layout.picks, layout.options)]
         taken = []
-        for turn in range(interface.options):
+        for turn in range(layout.options):
             picks = [own[turn % len(own)] for own in options]
-            taken.append(
-                choices(space, decoded(interface, agent, picks + [0] * interface.controls))
-            )
+            taken.append(choices(space, decoded(layout, agent, picks + [0] * layout.controls)))
         expected = [np.flatnonzero(row if row.any() else row + 1).tolist() for row in rows]
         assert [sorted(set(column)) for column in zip(*taken, strict=True)] == expected
-        assert legal.sum() == sum(map(len, expected)) + interface.picks - len(rows)
+        assert legal.sum() == sum(map(len, expected)) + layout.picks - len(rows)
 
 
 @pytest.mark.parametrize(

@@ -21,23 +21,23 @@ from probes import (
 )
 
 import heedful
-from heedful import products
-from heedful.compiler import compiled
-from heedful.core import stream
-from heedful.learning import manipulation, objectives, returns
+from heedful.config.settings import TrainSettings
+from heedful.env.base import make_key
 from heedful.methods.samp import SAMP
 from heedful.methods.symbol import Symbol
-from heedful.rollout import Game, rollout_keys
+from heedful.play.game import Game, rollout_keys
 from heedful.runs import checkpoints
-from heedful.settings import TrainSettings
+from heedful.training import influence_reward, objectives, returns
+from heedful.xla import products
+from heedful.xla.options import compiled
 
 
 def collected(world, team, length, worlds=1, change=lambda play: play):
     game = Game(world, team)
 
     def collect(brain):
-        play = change(jax.vmap(game.begin)(jax.random.split(stream(0, 0), worlds)))
-        return game.collect(brain, play, rollout_keys(stream(0, 1), length, worlds))
+        play = change(jax.vmap(game.begin)(jax.random.split(make_key(0, 0), worlds)))
+        return game.collect(brain, play, rollout_keys(make_key(0, 1), length, worlds))
 
     return jax.device_get(compiled(collect)(lively(team))[1]._replace(key=None))
 
@@ -136,7 +136,7 @@ def test_a_replay_equals_its_rollout(name):
             return after, objectives.replay(team, brain, play.carry, rows).log_prob - rows.log_prob
 
         play = learner.start(brain, np.uint32(0)).play
-        return jnp.exp(jax.lax.scan(rollout, play, jax.random.split(stream(0, 0)))[1])
+        return jnp.exp(jax.lax.scan(rollout, play, jax.random.split(make_key(0, 0)))[1])
 
     np.testing.assert_allclose(compiled(ratios)(lively(team)), 1, atol=1e-5)
 
@@ -146,13 +146,13 @@ def test_a_bfloat16_replay_equals_its_rollout():
     game = Game(Secret(), team, precision="bfloat16")
 
     def gaps(brain):
-        play = jax.vmap(game.begin)(jax.random.split(stream(0, 0), 16))
-        rows = game.collect(brain, play, rollout_keys(stream(0, 1), 4, 16)).rows
+        play = jax.vmap(game.begin)(jax.random.split(make_key(0, 0), 16))
+        rows = game.collect(brain, play, rollout_keys(make_key(0, 1), 4, 16)).rows
 
         def replay(brain):
             return objectives.replay(team, brain, play.carry, rows).log_prob
 
-        replays = products.tuned(replay, "bfloat16")(brain), replay(brain)
+        replays = products.with_fast_products(replay, "bfloat16")(brain), replay(brain)
         return [jnp.abs(each - rows.log_prob).mean() for each in replays]
 
     narrow, wide = compiled(gaps)(lively(team))
@@ -167,8 +167,8 @@ def test_manipulation_is_paid_to_the_step_that_chose_the_word(delay):
     brain.heads.weight[:2] *= 5  # so that each word moves the action
 
     def measured(brain):
-        play = jax.vmap(game.begin)(stream(0, 0)[None])
-        rows = game.collect(brain, play, rollout_keys(stream(0, 1), steps, 1)).rows
+        play = jax.vmap(game.begin)(make_key(0, 0)[None])
+        rows = game.collect(brain, play, rollout_keys(make_key(0, 1), steps, 1)).rows
 
         def listener(is_flipped):
             """Agent 1's chances on each step, had agent 0 chosen its other word on some."""
@@ -177,7 +177,7 @@ def test_manipulation_is_paid_to_the_step_that_chose_the_word(delay):
             return objectives.replay(team, brain, play.carry, changed).policy.probs[:, 0, 1]
 
         chances = jax.vmap(listener)(jnp.eye(steps + 1, steps, dtype=int))
-        bonus = manipulation.measure(team, brain, play.carry, rows)[0]
+        bonus = influence_reward.measure(team, brain, play.carry, rows)[0]
         return bonus[:, 0, 0], rows.decision.choice[:, 0, 0], chances[-1], chances[:-1]
 
     bonus, words, real, others = jax.device_get(compiled(measured)(brain))
@@ -214,7 +214,7 @@ def test_dead_agents_count_for_nothing():
     def outcome(junk):
         learner = learner_of(Secret(dead=True, junk=junk), team, team_reward=0.5)
         state = learner.start(lively(team), np.uint32(0))
-        state, summary = learner.run_until(state, np.uint32(50), learner.dials)
+        state, summary = learner.run_until(state, np.uint32(50), learner.dynamic_settings)
         return state.brain, state.scale, summary
 
     assert outcome(0.0)[2].fault[0] == 0
@@ -289,8 +289,8 @@ def test_evaluation_does_not_favour_short_episodes():
 
 
 def test_nothing_grows_or_compiles_twice_over_2000_updates(tmp_path, caplog):
-    from heedful.experiment import training
-    from heedful.recipe import Recipe
+    from heedful.config.recipe import Recipe
+    from heedful.experiment import run as training
 
     marks = []
     settings = SMALL | {"train.steps": 2000 * 32, "train.eval_every": 1}

@@ -7,7 +7,7 @@ from pathlib import Path
 import jax
 import pytest
 
-from heedful import compiler
+from heedful.xla import options as compiler
 
 STORED = Path(__file__).parent / "stored" / "format-1"
 

@@ -14,13 +14,14 @@ from pettingzoo import ParallelEnv
 from probes import LEARNS, QUIET, SMALL, TALKERS, Secret, team_of
 
 import heedful
-from heedful import registry
-from heedful.experiment import inspection, method_checks, rivalry
+from heedful.config import registry
+from heedful.config.settings import TrainSettings
+from heedful.experiment import check as inspection
+from heedful.experiment import method_checks, rivalry
 from heedful.methods import Heard, Message
 from heedful.methods.commnet import CommNet
 from heedful.methods.dial import DIAL
 from heedful.methods.symbol import Symbol
-from heedful.settings import TrainSettings
 
 
 class Eavesdrops(CommNet):

@@ -4,8 +4,7 @@ import handmade
 import numpy as np
 import pytest
 
-from heedful import terminal
-from heedful.report import charts, numbers
+from heedful.report import charts, numbers, terminal
 from heedful.report.verdict import sentences
 
 BENEFIT = {"gain": 2.0, "ci": [1.0, 3.0], "scores": [3, 3], "silent_scores": [1, 1]}

@@ -8,14 +8,20 @@ import numpy as np
 import pytest
 
 import heedful
-from heedful.compiler import compiled
-from heedful.core import stream
-from heedful.registry import BUILT_IN
-from heedful.worlds import defend_the_fort, grid_predator_prey, pair, resource_mining, stag_hunt
+from heedful.config.registry import BUILT_IN
+from heedful.env.base import make_key
+from heedful.worlds import (
+    defend_the_fort,
+    grid_predator_prey,
+    resource_mining,
+    stag_hunt,
+    two_agent_grid,
+)
 from heedful.worlds.grids import ATTACK, DOWN, LEFT, RIGHT, STAY, UP
 from heedful.worlds.roads import LEVELS
 from heedful.worlds.switch_riddle import SwitchRiddle
 from heedful.worlds.traffic_junction import TrafficJunction
+from heedful.xla.options import compiled
 
 
 def played(world, policy, episodes):
@@ -34,14 +40,14 @@ def played(world, policy, episodes):
         keys = jax.random.split(key, world.spec.max_steps)
         return jax.lax.scan(step, (state, now.canonical(), True), keys)[1]
 
-    return jax.device_get(compiled(jax.vmap(episode))(jax.random.split(stream(0, 0), episodes)))
+    return jax.device_get(compiled(jax.vmap(episode))(jax.random.split(make_key(0, 0), episodes)))
 
 
 def acted(world, at, things, *actions):
     """The time steps that follow from a hand-placed scene of a two-agent world."""
-    state = world.reset(stream(0, 0))[0]
+    state = world.reset(make_key(0, 0))[0]
     things = state.things._replace(**{name: jnp.array(value) for name, value in things.items()})
-    keys = jax.random.split(stream(0, 1), len(actions))
+    keys = jax.random.split(make_key(0, 1), len(actions))
     start = state._replace(at=jnp.array(at), things=things)
     return jax.device_get(
         jax.lax.scan(lambda s, x: world.step(s, *x), start, (jnp.array(actions), keys))[1]
@@ -153,7 +159,10 @@ def test_stag_hunts_payoffs(at, settings, reward):
     ],
 )
 def test_what_is_seen_depends_on_vision_and_gaze(settings, direction, sees):
-    world, action = stag_hunt.StagHunt(wander_chance=0, **settings), STAY + pair.ACTIONS * direction
+    world, action = (
+        stag_hunt.StagHunt(wander_chance=0, **settings),
+        STAY + two_agent_grid.ACTIONS * direction,
+    )
     now = acted(world, [[3, 3], [6, 6]], {"stag": [[1, 3]]}, [action, STAY])
     assert now.signals[0, 0] == sees
 
@@ -194,7 +203,7 @@ def test_always_advancing_matches_the_original(level, published):
             1
         ].sum(0)
 
-    found = np.array(compiled(jax.vmap(totals))(jax.random.split(stream(0, 0), 2000)))
+    found = np.array(compiled(jax.vmap(totals))(jax.random.split(make_key(0, 0), 2000)))
     # Both figures are samples, and the original's are rounded.
     error = 3.5 * found.std(0) * (2 / 2000) ** 0.5 + [0.0005, 0.5, 0.05]
     assert (np.abs(found.mean(0) - published) < error).all(), found.mean(0)
@@ -203,7 +212,7 @@ def test_always_advancing_matches_the_original(level, published):
 def test_a_new_car_inherits_no_return_from_its_slot():
     from probes import team_of
 
-    from heedful.rollout import Game, rollout_keys
+    from heedful.play.game import Game, rollout_keys
 
     world = TrafficJunction(cars=1, arrival_chance=1.0)
     game = Game(world, team_of(world, "il"))
@@ -211,7 +220,7 @@ def test_a_new_car_inherits_no_return_from_its_slot():
     brain.heads.bias[0] = 50
     collect = compiled(
         lambda: game.collect(
-            brain, jax.vmap(game.begin)(stream(0, 0)[None]), rollout_keys(stream(0, 1), 10, 1)
+            brain, jax.vmap(game.begin)(make_key(0, 0)[None]), rollout_keys(make_key(0, 1), 10, 1)
         )[1]
     )
     rows = jax.tree.map(lambda x: x[:, 0, 0], collect()._replace(key=None))
@@ -237,7 +246,7 @@ def test_grid_predators_stay_on_the_prey_and_stop_paying():
 
 def test_grid_predators_and_prey_start_on_distinct_cells():
     world = grid_predator_prey.GridPredatorPrey(size=2)
-    state, _ = jax.vmap(world.reset)(jax.random.split(stream(0, 0), 50))
+    state, _ = jax.vmap(world.reset)(jax.random.split(make_key(0, 0), 50))
     cells = np.concatenate([state.at, state.prey], axis=1) @ [2, 1]
     assert (np.sort(cells) == [0, 1, 2, 3]).all() and len(set(cells[:, 3])) == 4
 

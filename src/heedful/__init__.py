@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from heedful.api import check, compare, load, parallel_env, train
-    from heedful.core import Spec, TimeStep, World
+    from heedful.env.base import Spec, TimeStep, World
     from heedful.limits import TrainingError, UsageError
     from heedful.methods import Method
+    from heedful.results import Comparison, Run
     from heedful.scene import Scene, Shapes
-    from heedful.trained import Comparison, Run
 
 __all__ = [
     "Comparison",
@@ -34,7 +34,6 @@ def __getattr__(name: str) -> Any:
     """Import on first use, so that `heedful --help` does not wait for JAX."""
     if name not in __all__:
         raise AttributeError(f"module 'heedful' has no attribute {name!r}")
-    homes = (
-        import_module(f"heedful.{home}") for home in ("limits", "scene", "core", "methods", "api")
-    )
+    lightest_first = ("limits", "scene", "env.base", "methods", "api")
+    homes = (import_module(f"heedful.{home}") for home in lightest_first)
     return next(getattr(home, name) for home in homes if hasattr(home, name))

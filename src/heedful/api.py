@@ -8,20 +8,22 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from heedful import sources, terminal
-from heedful.compiler import device
-from heedful.core import World
-from heedful.experiment import comparison, defaults, inspection, single, training, workers
+from heedful.config import parsing
+from heedful.config.literals import split_list
+from heedful.config.parsing import Flat, WorldDefaults
+from heedful.config.recipe import Recipe
+from heedful.config.registry import BUILT_IN, Factory, Kind, name_of
+from heedful.env.base import World
+from heedful.experiment import check as inspection
+from heedful.experiment import comparison, defaults, local_pool, single
+from heedful.experiment import run as training
 from heedful.experiment.plans import Plan
-from heedful.fingerprint import Fingerprint, running
 from heedful.limits import TrainingError, UsageError, require
-from heedful.literals import split_list
-from heedful.recipe import Recipe
-from heedful.registry import BUILT_IN, Factory, Kind, name_of
-from heedful.report import page
+from heedful.report import page, terminal
+from heedful.results import Comparison, Given, Place, Run
+from heedful.runs.fingerprint import Fingerprint, running
 from heedful.runs.folder import RunFolder
-from heedful.sources import Flat, Tuned
-from heedful.trained import Comparison, Given, Place, Run
+from heedful.xla.options import device
 
 
 def train(
@@ -83,13 +85,13 @@ def compare(
     given, varied = _given(config, settings, steps, start_from, tensorboard), _varied(vary)
     if isinstance(methods, str):
         methods = split_list(methods)
-    methods = methods or Tuned(name_of("world", world)).rivals
+    methods = methods or WorldDefaults(name_of("world", world)).rivals
     make_plan = partial(Plan.of, world, methods, _seeds(seeds), preset, given, varied)
     code = [Recipe.named(world, method, 0).with_target(given) for method in methods]
     with ExitStack() as stack:
         with running(*code):
             plan = make_plan(device(), terminal.counting("Planning", progress))
-        train_all: comparison.TrainAll = workers.train_all
+        train_all: comparison.TrainAll = local_pool.train_all
         if cluster is not None:
             from heedful.experiment.cluster import connected  # which needs Dask
 
@@ -140,7 +142,7 @@ def check(
     world: str | Factory, settings: Given = None, *, method: str | Factory | None = None
 ) -> dict[str, Any]:
     """Play a world at random and try a method on it. `problems` lists what would spoil a run."""
-    given = sources.flatten(settings or {})
+    given = parsing.flatten(settings or {})
     recipe = Recipe.named(world, method or "random", seed=0).with_target(given)
     with running(recipe):
         return inspection.check(recipe, given)
@@ -152,7 +154,7 @@ def parallel_env(world: str | Factory, **settings: Any) -> Any:
     from heedful.adapters.to_pettingzoo import ParallelWorld
 
     recipe = Recipe.named(world, "random", seed=0).resolved(
-        None, sources.flatten({"world": settings})
+        None, parsing.flatten({"world": settings})
     )
     made = recipe.make("world")
     if not isinstance(made, World):
@@ -171,7 +173,7 @@ def _given(
 ) -> Flat:
     if tensorboard:
         require("tensorboardX", "tensorboard", "Logging to TensorBoard")
-    given = (sources.from_file(config) if config else {}) | sources.flatten(settings or {})
+    given = (parsing.from_file(config) if config else {}) | parsing.flatten(settings or {})
     if start_from is not None:
         origin = start_from.path if isinstance(start_from, Run) else Path(start_from).expanduser()
         given["train.start_from"] = str(origin)
@@ -189,7 +191,7 @@ def _parents_method(given: Flat, out: Path | None) -> str | None:
 
 
 def _varied(vary: Mapping[str, Any] | None) -> dict[str, Sequence[Any]]:
-    varied = sources.flatten(vary or {})
+    varied = parsing.flatten(vary or {})
     for key, values in varied.items():
         varied[key] = values = values.tolist() if hasattr(values, "tolist") else values
         if isinstance(values, str) or not isinstance(values, Sequence):

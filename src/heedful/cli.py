@@ -32,7 +32,7 @@ Assignments = Annotated[
 
 @Parameter(name="*")
 @dataclass
-class Job:
+class TrainingOptions:
     steps: str | None = None
     "Steps to train for, such as 4e6."
     preset: str | None = None
@@ -48,7 +48,7 @@ class Job:
     "Also write the log as TensorBoard events."
 
     def arguments(self) -> dict[str, Any]:
-        from heedful.literals import parse_value
+        from heedful.config.literals import parse_value
 
         return {
             "steps": self.steps and parse_value(self.steps),
@@ -82,7 +82,7 @@ def train(
     *,
     method: str | None = None,
     seed: int = 0,
-    job: Job | None = None,
+    training: TrainingOptions | None = None,
     as_json: Json = False,
 ) -> None:
     """Train one team, evaluate it, and write its report.
@@ -91,10 +91,10 @@ def train(
         method: How the agents talk. The default is the world's own, usually samp.
         seed: The default is 0.
     """
-    from heedful.terminal import show_result
+    from heedful.report.terminal import show_result
 
     with _working():
-        run = heedful.train(world, method, seed=seed, **(job or Job()).arguments())
+        run = heedful.train(world, method, seed=seed, **(training or TrainingOptions()).arguments())
     _print(run.result, show_result, as_json)
 
 
@@ -108,7 +108,7 @@ def compare(
     first_seed: int = 0,
     vary: list[str] | None = None,
     cluster: str | None = None,
-    job: Job | None = None,
+    training: TrainingOptions | None = None,
     as_json: Json = False,
 ) -> None:
     """Train several methods over several seeds, on every core, and tabulate them.
@@ -120,14 +120,18 @@ def compare(
         vary: KEY=A,B gives a row for each value. Repeatable.
         cluster: The address of a Dask scheduler to train on, such as tcp://host:8786.
     """
-    from heedful.sources import from_variations
-    from heedful.terminal import show_table
+    from heedful.config.parsing import from_variations
+    from heedful.report.terminal import show_table
 
     options: Any = {"seeds": _seeds(seeds, first_seed), "vary": from_variations(vary or [])}
     try:
         with _working():
             comparison = heedful.compare(
-                world, methods, cluster=cluster, **options, **(job or Job()).arguments()
+                world,
+                methods,
+                cluster=cluster,
+                **options,
+                **(training or TrainingOptions()).arguments(),
             )
     except heedful.TrainingError as error:
         if error.comparison is not None:
@@ -154,7 +158,7 @@ def evaluate(
         episodes: The default is the run's train.eval_episodes.
         seed: Decides the episodes. The default is the run's.
     """
-    from heedful.terminal import show_result
+    from heedful.report.terminal import show_result
 
     with _working():
         result = (code or Code()).load(run).evaluate(episodes, _settings(assignments), seed)
@@ -180,7 +184,7 @@ def audit(
         episodes: The default is 128, or fewer for a large team or a PettingZoo environment.
         seed: Decides the episodes. The default is the run's.
     """
-    from heedful.terminal import show_audit
+    from heedful.report.terminal import show_audit
 
     with _working():
         found = (code or Code()).load(run).audit(silent or (), episodes, seed)
@@ -194,7 +198,7 @@ def report(folder: Path, /, *, code: Code | None = None, as_json: Json = False) 
     Args:
         folder: A run's or a comparison's.
     """
-    from heedful.reporting import rebuild
+    from heedful.report.rebuild import rebuild
 
     def load(run: Path) -> "heedful.Run":
         _keep_compilations()
@@ -267,7 +271,7 @@ def check(
     Args:
         method: Also try this method on it, for leaks and for a speaker that cannot learn.
     """
-    from heedful.terminal import show_check
+    from heedful.report.terminal import show_check
 
     with _working():
         found = heedful.check(world, _settings(assignments), method=method)
@@ -279,8 +283,8 @@ def check(
 @app.command(name="list")
 def list_built_ins(*, as_json: Json = False) -> None:
     """List the built-in worlds and methods."""
-    from heedful.registry import BUILT_IN
-    from heedful.terminal import show_grid
+    from heedful.config.registry import BUILT_IN
+    from heedful.report.terminal import show_grid
 
     def show(listing: dict[str, dict[str, str]]) -> None:
         for kind, entries in listing.items():
@@ -316,7 +320,7 @@ def _working() -> AbstractContextManager[None]:
 
 
 def _keep_compilations() -> None:
-    from heedful.compiler import keep_compilations
+    from heedful.xla.options import keep_compilations
 
     keep_compilations()
 
@@ -348,7 +352,7 @@ def _seeds(text: str, first: int) -> Sequence[int]:
 
 
 def _settings(assignments: list[str] | None) -> dict[str, Any]:
-    from heedful.sources import from_assignments
+    from heedful.config.parsing import from_assignments
 
     return from_assignments(assignments or [])
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax.nn import relu, sigmoid
 from jaxtyping import Array, ArrayLike, Float
 
-from heedful.compiler import barrier
+from heedful.xla.options import barrier
 
 Vector = Float[Array, " width"]
 RELU_GAIN = 2**0.5

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from heedful.core import Spec, TimeStep, World, default_key, stream
-from heedful.interface import Interface
+from heedful.env.agent_layout import AgentLayout
+from heedful.env.base import Spec, TimeStep, World, default_key, make_key
 from heedful.limits import UsageError, blaming
 from heedful.scene import Scene
 
@@ -48,11 +48,11 @@ class CheckedWorld(World):
         return spec
 
     @cached_property
-    def interface(self) -> Interface:
+    def agent_layout(self) -> AgentLayout:
         if self.kind == World.kind:
-            return super().interface
+            return super().agent_layout
         with blaming(f"{self._name}'s reset cannot be traced by JAX"):
-            return self.world.interface
+            return self.world.agent_layout
 
     @cached_property
     def preview(self) -> TimeStep:
@@ -99,7 +99,7 @@ class CheckedWorld(World):
 
         def checked(call: str, *arguments: Any) -> tuple[Any, TimeStep]:
             with blaming(f"{self._name}'s {call} cannot be traced by JAX"):
-                shown = getattr(self.world, call)(*arguments, key(stream(0, 0)))
+                shown = getattr(self.world, call)(*arguments, key(make_key(0, 0)))
                 is_pair = isinstance(shown, (tuple, list)) and len(shown) == 2
                 if not is_pair or not isinstance(shown[1], TimeStep):
                     raise UsageError(f"{self._name}'s {call} must return (state, TimeStep).")

@@ -29,7 +29,7 @@ COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 GATHERINGS = {"reduce_or", "reduce_and", "slice", "concatenate", "stack", "unstack"}
 
 
-class Transition(NamedTuple):
+class StepResult(NamedTuple):
     """What a step gives."""
 
     observations: Any
@@ -39,12 +39,12 @@ class Transition(NamedTuple):
 
 
 def last_step(
-    step: Callable[[Any, Any, Any], Transition],
+    step: Callable[[Any, Any, Any], StepResult],
     lengths: Collection[int],
     may_restart: bool,
     time: Any,
     *arguments: Any,
-) -> tuple[Transition, Any]:
+) -> tuple[StepResult, Any]:
     """`step(state, actions, key)` with no restart, and whether a limit alone ended the episode.
 
     `lengths` are the settings that may be an episode's length. `may_restart` says that `step` is
@@ -63,7 +63,7 @@ def last_step(
     # Rewards and the flag stay the step's own, even if it worked them out after a restart.
     kept = graph.run(values, {value: ends.undoing(value, done) for value in restarts})
     seen, state = jax.tree.map(kept.__getitem__, (out.observations, out.state))
-    result = Transition(seen, state, values[out.rewards], done)
+    result = StepResult(seen, state, values[out.rewards], done)
     if not limits or ends.hides_restart(limits, restarts):
         return result, jnp.zeros_like(done)
     return result, done & ~graph.run(values, limits, out.done)[out.done]
@@ -72,7 +72,7 @@ def last_step(
 class Ends:
     """Finds the limits and restarts in the graph of a step, whose first inputs are the state."""
 
-    def __init__(self, graph: Graph, out: Transition):
+    def __init__(self, graph: Graph, out: StepResult):
         self._graph, self._out = graph, out
         #: Each part of the state, and what it is after the step.
         self._next = dict(zip(graph.inputs, jax.tree.leaves(out.state), strict=False))

@@ -13,12 +13,12 @@ from jax.interpreters.partial_eval import dce_jaxpr
 from jaxtyping import Array, Int, PRNGKeyArray
 
 from heedful.adapters import jaxmarl_traits as traits
-from heedful.adapters.endings import Transition, last_step
+from heedful.adapters.endings import StepResult, last_step
 from heedful.adapters.jaxmarl_traits import is_jaxmarl
-from heedful.core import Spec, TimeStep, World
-from heedful.interface import EVERYONE, MASK, Interface, mask_in
+from heedful.env.agent_layout import EVERYONE, MASK, AgentLayout, mask_in
+from heedful.env.base import Spec, TimeStep, World
+from heedful.env.spaces import Space
 from heedful.limits import LONGEST_OUTSIDE_EPISODE, UsageError
-from heedful.spaces import Space
 
 __all__ = ["JaxMARLWorld", "State", "is_jaxmarl"]
 
@@ -31,7 +31,7 @@ class State(NamedTuple):
     time: Int[Array, ""]
 
 
-class Manner(NamedTuple):
+class CallingConvention(NamedTuple):
     """How an environment must be called."""
 
     form: str
@@ -57,7 +57,7 @@ class JaxMARLWorld(World):
         self._has_own_step = traits.has_own_step(env)
 
     @cached_property
-    def interface(self) -> Interface:
+    def agent_layout(self) -> AgentLayout:
         spaces, (seen, inner) = self._spaces, self._start
         offered = jax.eval_shape(self._masks, inner)
         is_told = any(
@@ -69,7 +69,7 @@ class JaxMARLWorld(World):
                 strict=True,
             )
         )
-        return replace(spaces, cues=(MASK,) * is_told)
+        return replace(spaces, info_keys=(MASK,) * is_told)
 
     @cached_property
     def spec(self) -> Spec:
@@ -81,7 +81,7 @@ class JaxMARLWorld(World):
         return traits.sides(self._env)
 
     def reset(self, key: PRNGKeyArray) -> tuple[State, TimeStep]:
-        seen, inner = self._env.reset(_raw(key) if self._manner.raw_keys else key)
+        seen, inner = self._env.reset(_raw(key) if self._convention.raw_keys else key)
         return State(inner, jnp.int32(0)), self._show(
             self._by_row(seen, "observations"), inner, 0.0
         )
@@ -104,24 +104,26 @@ class JaxMARLWorld(World):
             return traits.lengths(self._env)
 
     @cached_property
-    def _last_step(self) -> Callable[..., tuple[Transition, Array]]:
-        step, lengths = partial(self._transition, self._manner), self._lengths
+    def _last_step(self) -> Callable[..., tuple[StepResult, Array]]:
+        step, lengths = partial(self._transition, self._convention), self._lengths
         # Under `jit`, the step is read once however many programs use it.
         return jax.jit(partial(last_step, step, lengths, self._has_own_step))
 
     def _decoded(self, actions: Array) -> list[Any]:
         return [self._spaces.decode(row, actions[row], jnp) for row in range(len(self._rows))]
 
-    def _transition(self, manner: Manner, inner: Any, actions: list[Any], key: Any) -> Transition:
+    def _transition(
+        self, convention: CallingConvention, inner: Any, actions: list[Any], key: Any
+    ) -> StepResult:
         by_agent = dict(zip(self._rows, actions, strict=True))
         chosen: Any = {agent: by_agent[agent] for agent in self._agents}
-        if manner.form != "dict":
+        if convention.form != "dict":
             chosen = tuple(chosen.values())
-            chosen = jnp.stack(chosen) if manner.form == "array" else chosen
+            chosen = jnp.stack(chosen) if convention.form == "array" else chosen
         # The stock `step` only adds a restart to `step_env`, but its `jit` sorts a dict's keys.
         step = self._env.step if self._has_own_step else self._env.step_env
         chosen = chosen if self._has_own_step else jax.tree.map(lambda x: x, chosen)
-        results = step(_raw(key) if manner.raw_keys else key, inner, chosen)
+        results = step(_raw(key) if convention.raw_keys else key, inner, chosen)
         if not isinstance(results, (tuple, list)) or len(results) != 5:
             raise UsageError("A step must return (observations, state, rewards, dones, infos).")
         seen, after, rewards, dones, _ = results
@@ -130,14 +132,14 @@ class JaxMARLWorld(World):
         if not isinstance(dones, Mapping) or EVERYONE not in dones:
             raise UsageError(f"A step's dones lack {EVERYONE!r}, which says that an episode ended.")
         done = _scalar(dones[EVERYONE], f"dones[{EVERYONE!r}]").astype(bool)
-        paid = self._paid(rewards, manner)
-        return Transition(self._by_row(seen, "observations"), after, paid, done)
+        paid = self._paid(rewards, convention)
+        return StepResult(self._by_row(seen, "observations"), after, paid, done)
 
-    def _paid(self, rewards: Any, manner: Manner) -> Array:
+    def _paid(self, rewards: Any, convention: CallingConvention) -> Array:
         if isinstance(rewards, Mapping):
             if strays := [key for key in rewards if key != EVERYONE and key not in self._agents]:
                 raise UsageError(f"A step pays a reward to {strays[0]!r}, which is not an agent.")
-        elif manner.form == "dict" and self._agents != list(range(len(self._agents))):
+        elif convention.form == "dict" and self._agents != list(range(len(self._agents))):
             # Nothing says that its values are by agent rather than, say, by objective.
             raise UsageError("A step's rewards must be a dict with a number for each agent.")
         each = zip(self._rows, self._by_row(rewards, "rewards"), strict=True)
@@ -220,9 +222,9 @@ class JaxMARLWorld(World):
         return tuple(index for index, _ in ways[0])
 
     @cached_property
-    def _spaces(self) -> Interface:
+    def _spaces(self) -> AgentLayout:
         with jax.ensure_compile_time_eval():  # spaces hold JAX arrays, and a trace may ask first
-            declared = Interface.of(self._env, self._rows)
+            declared = AgentLayout.of(self._env, self._rows)
         if not traits.is_a(self._env, "SimpleFacmacMPE"):
             return declared
         # It declares 16 values for a team of any size, and its users cannot mend that.
@@ -252,24 +254,24 @@ class JaxMARLWorld(World):
         return jax.eval_shape(lambda key: self._env.reset(key), self._key(self._needs_raw_start))
 
     @cached_property
-    def _manner(self) -> Manner:
+    def _convention(self) -> CallingConvention:
         """The first way of calling the environment in which it heeds every agent."""
         failures: list[Exception] = []
         for raw_keys in (False, True):
             for form in FORMS:
                 try:
-                    self._try(Manner(form, raw_keys))
+                    self._try(CallingConvention(form, raw_keys))
                 except Exception as error:
                     failures.append(error)
                 else:
-                    return Manner(form, raw_keys)
+                    return CallingConvention(form, raw_keys)
         # A fault found in what a step gave says more than a step that could not be called.
         raise next((error for error in failures if isinstance(error, UsageError)), failures[0])
 
-    def _try(self, manner: Manner) -> None:
-        def first_step(actions: list[Any], key: PRNGKeyArray) -> Transition:
-            inner = self._env.reset(_raw(key) if manner.raw_keys else key)[1]
-            return self._transition(manner, jax.tree.map(jnp.asarray, inner), actions, key)
+    def _try(self, convention: CallingConvention) -> None:
+        def first_step(actions: list[Any], key: PRNGKeyArray) -> StepResult:
+            inner = self._env.reset(_raw(key) if convention.raw_keys else key)[1]
+            return self._transition(convention, jax.tree.map(jnp.asarray, inner), actions, key)
 
         units = self._spaces.units
         actions = jax.eval_shape(self._decoded, units.offset.astype(np.float32))

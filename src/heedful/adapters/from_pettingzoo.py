@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from heedful.interface import EVERYONE, Interface, mask_in
+from heedful.env.agent_layout import EVERYONE, AgentLayout, mask_in
+from heedful.env.targets import TargetFunction, given_by
 from heedful.limits import UsageError, in_one_line
-from heedful.targets import TargetFunction, given_by
 
 log = logging.getLogger(__name__)
 WAIT, STEP, RESET = range(3)
@@ -34,15 +34,15 @@ class Arrays(NamedTuple):
     truncated: np.ndarray  # [environments]
 
     @classmethod
-    def blank(cls, count: int, interface: Interface, has_target: bool) -> "Arrays":
-        shape = (count, len(interface.agents))
+    def blank(cls, count: int, layout: AgentLayout, has_target: bool) -> "Arrays":
+        shape = (count, len(layout.agents))
         return cls(
-            np.zeros((*shape, interface.observation_size)),
+            np.zeros((*shape, layout.observation_size)),
             np.zeros(shape, np.float32),
             np.zeros(shape, bool),
             np.zeros(shape, bool),
             np.zeros(shape, bool),
-            np.tile(interface.unpadded, (count, 1, 1)),
+            np.tile(layout.unpadded, (count, 1, 1)),
             np.zeros(shape, np.int8),
             np.zeros((*shape, shape[1] * has_target), bool),
             np.ones(count, bool),
@@ -80,11 +80,11 @@ def close(env: Any) -> None:
         log.warning("An environment could not be closed: %s", in_one_line(error))
 
 
-class Table:
+class EnvBatch:
     """Some environments, each of which waits, steps or resets as it is told. Close it after use."""
 
-    def __init__(self, interface: Interface, target: TargetFunction | None):
-        self.interface, self._target = interface, target
+    def __init__(self, layout: AgentLayout, target: TargetFunction | None):
+        self.agent_layout, self._target = layout, target
         self.envs: list[Any] = []
         self._made: dict[int, Any] = {}  # by the identity of what is inside any wrappers
         self._rows: list[dict[Any, int]] = []
@@ -98,7 +98,7 @@ class Table:
                 raise UsageError(f"The factory returned the same environment twice. {SHARED}")
             self._made[identity] = made
             self.envs.append(env := parallel(made))
-            self._rows.append(self.interface.rows_of(env.possible_agents))
+            self._rows.append(self.agent_layout.rows_of(env.possible_agents))
             self._present.append([])
 
     def close(self) -> None:
@@ -107,7 +107,7 @@ class Table:
 
     def play(self, orders: np.ndarray, seeds: np.ndarray, actions: np.ndarray) -> Arrays:
         """Observations are in float64, as the environments gave them."""
-        arrays = Arrays.blank(len(self.envs), self.interface, bool(self._target))
+        arrays = Arrays.blank(len(self.envs), self.agent_layout, bool(self._target))
         for slot in np.flatnonzero(orders != WAIT).tolist():
             if orders[slot] == RESET:
                 self._reset(slot, int(seeds[slot]), arrays)
@@ -135,7 +135,7 @@ class Table:
 
     def _step(self, slot: int, actions: np.ndarray, arrays: Arrays) -> None:
         env, before, rows = self.envs[slot], self._present[slot], self._rows[slot]
-        results = env.step({a: self.interface.decode(rows[a], actions[rows[a]]) for a in before})
+        results = env.step({a: self.agent_layout.decode(rows[a], actions[rows[a]]) for a in before})
         observations, rewards, terminations, truncations, infos = _by_agent(
             results, "step", "observations", "rewards", "terminations", "truncations", "infos"
         )
@@ -171,11 +171,11 @@ class Table:
                 lack = "an observation" if agent in rows else "a place in possible_agents"
                 raise UsageError(f"{agent} is among the environment's agents, but lacks {lack}.")
             row, observation = rows[agent], observations[agent]
-            values = self.interface.encode(row, observation)
+            values = self.agent_layout.encode(row, observation)
             arrays.observation[slot, row, : len(values)] = values
             arrays.alive[slot, row] = True
             if (mask := mask_in(observation, infos.get(agent))) is not None:
-                arrays.action_mask[slot, row] = self.interface.legal(row, mask)
+                arrays.action_mask[slot, row] = self.agent_layout.legal(row, mask)
                 is_in_info = mask_in(observation, None) is None
                 arrays.mask_source[slot, row] = IN_INFO if is_in_info else IN_OBSERVATION
 

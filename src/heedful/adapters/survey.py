@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from heedful.adapters.from_pettingzoo import RESET, SHARED, STEP, WAIT, Arrays, Table
-from heedful.interface import Interface, Origins
+from heedful.adapters.from_pettingzoo import RESET, SHARED, STEP, WAIT, Arrays, EnvBatch
+from heedful.env.agent_layout import AgentLayout, Origins
 from heedful.limits import UsageError
 
 STEPS, INSTANCES = 8, 3
@@ -24,7 +24,7 @@ class Survey(NamedTuple):
     mask_source: np.ndarray  # [agents]
 
 
-def survey(table: Table) -> Survey:
+def survey(table: EnvBatch) -> Survey:
     """Refuses environments that share state. `table` holds `INSTANCES` new ones."""
     # Each is played once, since some differ on their second use whatever the seed.
     alone, again = list(_play(table, slot=0, seed=0)), list(_play(table, slot=1, seed=0))
@@ -35,10 +35,10 @@ def survey(table: Table) -> Survey:
             " dict or a random generator that belongs to its class or module."
         )
     seen = Arrays._make(map(np.stack, zip(*alone, *other, strict=True)))
-    return Survey(_origins(table.interface, seen), seen.mask_source.max(0))
+    return Survey(_origins(table.agent_layout, seen), seen.mask_source.max(0))
 
 
-def _shares_state(table: Table, alone: list[Arrays]) -> bool:
+def _shares_state(table: EnvBatch, alone: list[Arrays]) -> bool:
     """Whether an episode changes whenever another is played beside it, and only then.
 
     One trial would not do: an environment that reads a clock or ignores its seed differs by chance.
@@ -52,24 +52,24 @@ def _shares_state(table: Table, alone: list[Arrays]) -> bool:
     return True
 
 
-def _play(table: Table, slot: int, seed: int) -> Iterator[Arrays]:
+def _play(table: EnvBatch, slot: int, seed: int) -> Iterator[Arrays]:
     """One environment's steps, with random legal actions."""
-    interface, rng, order = table.interface, np.random.default_rng(seed), RESET
-    actions = np.zeros((len(interface.agents), interface.picks + interface.controls))
+    layout, rng, order = table.agent_layout, np.random.default_rng(seed), RESET
+    actions = np.zeros((len(layout.agents), layout.picks + layout.controls))
     for time in range(STEPS):
         orders = np.where(np.arange(INSTANCES) == slot, order, WAIT)
         seeds = np.full(INSTANCES, seed * STEPS + time)
-        arrays = table.play(orders, seeds, np.stack([interface.units.convert(actions)] * INSTANCES))
+        arrays = table.play(orders, seeds, np.stack([layout.units.convert(actions)] * INSTANCES))
         shown = Arrays._make(array[slot] for array in arrays)
         yield shown
         order, actions = RESET if shown.truncated else STEP, rng.uniform(-1, 1, actions.shape)
-        if interface.picks:
-            legal = shown.action_mask[:, : interface.picks * interface.options]
+        if layout.picks:
+            legal = shown.action_mask[:, : layout.picks * layout.options]
             luck = legal * (1 + rng.random(legal.shape))
-            actions[:, : interface.picks] = luck.reshape(len(luck), interface.picks, -1).argmax(-1)
+            actions[:, : layout.picks] = luck.reshape(len(luck), layout.picks, -1).argmax(-1)
 
 
-def _play_beside_another(table: Table) -> Iterator[Arrays]:
+def _play_beside_another(table: EnvBatch) -> Iterator[Arrays]:
     neighbour = _play(table, slot=1, seed=1)
     for shown in _play(table, slot=2, seed=0):
         yield shown
@@ -91,12 +91,12 @@ def _is_same(first: list[Arrays], second: list[Arrays]) -> bool:
     return all(np.array_equal(*pair, equal_nan=True) for pair in pairs)
 
 
-def _origins(interface: Interface, seen: Arrays) -> Origins:
+def _origins(layout: AgentLayout, seen: Arrays) -> Origins:
     """Where values lie far from 0. Agents of one role share an origin wherever they can."""
-    roles, found = np.array(interface.role_of), []
+    roles, found = np.array(layout.role_of), []
     by_role = [
         _narrow(seen.observation[:, roles == role][seen.alive[:, roles == role]])
-        for role in range(len(interface.roles))
+        for role in range(len(layout.roles))
     ]
     for agent, role in enumerate(roles):
         own = _narrow(seen.observation[seen.alive[:, agent], agent])

@@ -8,9 +8,9 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from heedful.adapters.checked import CheckedWorld
-from heedful.compiler import compiled
-from heedful.core import Spec, TimeStep, World, stream
+from heedful.env.base import Spec, TimeStep, World, make_key
 from heedful.limits import UsageError
+from heedful.xla.options import compiled
 
 ByAgent = dict[str, Any]
 
@@ -48,9 +48,9 @@ class ParallelWorld(ParallelEnv):
         def canonical(state: Any, now: TimeStep) -> tuple[Any, TimeStep]:
             return state, now.canonical()
 
-        self._reset = compiled(lambda noise: canonical(*world.reset(stream(*noise))))
+        self._reset = compiled(lambda noise: canonical(*world.reset(make_key(*noise))))
         self._step = compiled(
-            lambda state, actions, noise: canonical(*world.step(state, actions, stream(*noise)))
+            lambda state, actions, noise: canonical(*world.step(state, actions, make_key(*noise)))
         )
 
     def observation_space(self, agent: str) -> spaces.Space:

@@ -12,8 +12,8 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 
-from heedful.hoisting import apply, read
 from heedful.limits import UsageError
+from heedful.xla.hoisting import apply, read
 
 OPSET = 21  # older than the converter's default, since robots run old runtimes
 

@@ -7,15 +7,15 @@ from typing import Any
 
 import numpy as np
 
-from heedful.brain import Brain
+from heedful.deployment.agent_export import AgentExport
 from heedful.deployment.conversion import converted
-from heedful.deployment.halves import Halves
 from heedful.deployment.origins import centre_observation
-from heedful.interface import Interface
+from heedful.env.agent_layout import AgentLayout
 from heedful.limits import UsageError, blaming
 from heedful.runs.files import claimed, write_atomically, write_json
-from heedful.team import Team
-from heedful.turns import Mode
+from heedful.team.network import AgentNetwork
+from heedful.team.step import Team
+from heedful.team.types import Mode
 
 MANIFEST = "team.json"
 UNEXPORTABLE = (
@@ -24,23 +24,25 @@ UNEXPORTABLE = (
 )
 
 
-def export(team: Team, brain: Brain, interface: Interface, mode: Mode, out: Path) -> dict[str, Any]:
+def export(
+    team: Team, brain: AgentNetwork, layout: AgentLayout, mode: Mode, out: Path
+) -> dict[str, Any]:
     """Write the models and their manifest into `out`, and give the manifest."""
     _require_new(out)
     names = ["speak", "relay", "act"] if team.method.exchanges > 1 else ["speak", "act"]
     with blaming(UNEXPORTABLE):
-        halves = Halves(team, brain, interface, mode)
+        halves = AgentExport(team, brain, layout, mode)
         inputs = halves.examples()
         models = {name: converted(getattr(halves, name), inputs) for name in names}
-    if interface.origins:
+    if layout.origins:
         inputs["observation"] = inputs["observation"].astype(np.float64)
         for model in models.values():
-            centre_observation(model, interface.origin)
+            centre_observation(model, layout.origin)
     manifest = {
-        "agents": list(interface.agents),
-        "team": list(compress(interface.agents, team.is_member)),
-        "cues": list(interface.cues),
-        "masks_in_infos": list(interface.masks_in_infos),
+        "agents": list(layout.agents),
+        "team": list(compress(layout.agents, team.is_member)),
+        "cues": list(layout.info_keys),
+        "masks_in_infos": list(layout.masks_in_infos),
         "rounds": team.method.exchanges,
         "greedy": mode == "greedy",
         "channel": team.channel.model_dump(),
@@ -52,8 +54,8 @@ def export(team: Team, brain: Brain, interface: Interface, mode: Mode, out: Path
         "models": {name: f"{name}.onnx" for name in names},
         "picks": team.spec.picks,
         "controls": team.spec.controls,
-        "roles": [asdict(role) for role in interface.roles],
-        "role_of": list(interface.role_of),
+        "roles": [asdict(role) for role in layout.roles],
+        "role_of": list(layout.role_of),
     }
     with claimed(out, MANIFEST):
         _require_new(out)  # another export may have finished in the meantime

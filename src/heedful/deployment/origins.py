@@ -1,11 +1,11 @@
-"""`Interface.centred` as ONNX nodes. They are made by hand, since JAX works in float32 here."""
+"""`AgentLayout.centred` as ONNX nodes. They are made by hand, since JAX works in float32 here."""
 
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from heedful.interface import LARGEST_FLOAT
+from heedful.env.agent_layout import LARGEST_FLOAT
 
 
 def centre_observation(model: Any, origin: np.ndarray) -> None:

@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from heedful.brain import Brain
-from heedful.compiler import compiled
-from heedful.core import TimeStep, stream
-from heedful.interface import MASK, Interface, mask_in
+from heedful.env.agent_layout import MASK, AgentLayout, mask_in
+from heedful.env.base import TimeStep, make_key
 from heedful.limits import UsageError, unknown
-from heedful.team import Team
-from heedful.turns import Mode, View
+from heedful.team.network import AgentNetwork
+from heedful.team.step import Team
+from heedful.team.types import Mode, TeamInput
+from heedful.xla.options import compiled
 
 ByAgent = Mapping[Any, Any]
 CENTRAL_STATE = "world_state"  # which JaxMARL puts among the agents' observations
@@ -27,13 +27,13 @@ class Policy:
     It keeps each agent's memory and the messages in flight, over the link of its training.
     """
 
-    def __init__(self, team: Team, brain: Brain, interface: Interface, mode: Mode, seed: int):
-        self._interface, self._agents = interface, team.spec.agents
-        self._index = {name: index for index, name in enumerate(interface.agents)}
+    def __init__(self, team: Team, brain: AgentNetwork, layout: AgentLayout, mode: Mode, seed: int):
+        self._layout, self._agents = layout, team.spec.agents
+        self._index = {name: index for index, name in enumerate(layout.agents)}
         # All that a step reads goes in one table, because each argument costs as much as the step.
         # A row is an observation, whether its agent is alive and new, its mask, and the clock.
-        size = self._size = interface.observation_size
-        self._empty = np.pad(interface.unpadded.astype(np.float32), ((0, 0), (size + 2, 1)))
+        size = self._size = layout.observation_size
+        self._empty = np.pad(layout.unpadded.astype(np.float32), ((0, 0), (size + 2, 1)))
         self._clock = 0
         hears = team.widths[1] > 0
         is_used = {
@@ -43,7 +43,7 @@ class Policy:
             "distances": team.channel.range is not None,
             "signal": team.method.needs_signals,
         }
-        self._cues = [cue for cue in interface.cues if is_used.get(cue, True)]
+        self._cues = [cue for cue in layout.info_keys if is_used.get(cue, True)]
         self._blank, shape = jax.tree.flatten(team.start())
 
         def step(carry: list[Any], table: Any, cues: Any) -> Any:
@@ -58,8 +58,8 @@ class Policy:
                 **{name: cues.get(name) for name in ("leaving", *ROWS)},
             )
             weights, before = jax.tree.map(jnp.asarray, brain), jax.tree.unflatten(shape, carry)
-            key = stream(np.uint32(seed), clock)
-            after, outcome = team.step(weights, before, View.of(now), key, mode)
+            key = make_key(np.uint32(seed), clock)
+            after, outcome = team.step(weights, before, TeamInput.of(now), key, mode)
             return jax.tree.leaves(after), outcome.decision.action.reshape(len(table), -1)
 
         self._step = compiled(step)
@@ -79,7 +79,7 @@ class Policy:
         Raises:
             UsageError: If something is missing or not finite. The team's memory is then unchanged.
         """
-        interface, size = self._interface, self._size
+        layout, size = self._layout, self._size
         infos = infos or getattr(observations, "infos", infos)
         slots = self._slots(observations)
         cues = {cue: self._gathered(cue, slots, infos) for cue in self._cues}
@@ -89,20 +89,20 @@ class Policy:
         for agent, slot in slots.items():
             if is_there is not None and not is_there[slot]:
                 continue
-            row = interface.encode(slot, observations[agent])
+            row = layout.encode(slot, observations[agent])
             seen[slot, : len(row)], alive[slot] = row, True
             if (mask := self._mask(agent, slot, observations[agent], infos)) is not None:
-                table[slot, size + 2 : -1] = interface.legal(slot, mask)
+                table[slot, size + 2 : -1] = layout.legal(slot, mask)
         if not np.isfinite(seen).all():
-            agent = interface.agents[np.isfinite(seen).all(1).argmin()]
+            agent = layout.agents[np.isfinite(seen).all(1).argmin()]
             raise UsageError(f"{agent}'s observation is not finite.")
-        table[:, :size] = interface.centred(seen, alive)
+        table[:, :size] = layout.centred(seen, alive)
         table[:, size], table[:, size + 1] = alive, cues.pop("joined", False)
         self._clock = (self._clock + 1) % 2**32
         table.view(np.uint32)[0, -1] = self._clock
         self._carry, actions = self._step(self._carry, table, cues)
-        actions = interface.units.convert(np.asarray(actions))
-        return {agent: interface.decode(slot, actions[slot]) for agent, slot in slots.items()}
+        actions = layout.units.convert(np.asarray(actions))
+        return {agent: layout.decode(slot, actions[slot]) for agent, slot in slots.items()}
 
     def _slots(self, observations: ByAgent) -> dict[Any, int]:
         if not isinstance(observations, Mapping):
@@ -118,15 +118,15 @@ class Policy:
 
     def _mask(self, agent: Any, slot: int, observation: Any, infos: ByAgent | None) -> Any:
         """The options that are legal, or None if all are."""
-        interface, info = self._interface, _info(infos, agent)
+        layout, info = self._layout, _info(infos, agent)
         mask = mask_in(observation, info)
         if mask is None:
-            is_always_given = MASK in interface.cues and interface.role(slot).action.mask_size > 0
-            is_ever_given = interface.agents[slot] in interface.masks_in_infos
+            is_always_given = MASK in layout.info_keys and layout.role(slot).action.mask_size > 0
+            is_ever_given = layout.agents[slot] in layout.masks_in_infos
             if (is_always_given and MASK not in info) or (is_ever_given and infos is None):
                 raise _lacks(MASK, agent)
-        elif interface.controls and getattr(mask, "shape", None) == interface.unpadded[slot].shape:
-            return mask[: -interface.controls]  # a `TimeStep`'s goes on to the controls
+        elif layout.controls and getattr(mask, "shape", None) == layout.unpadded[slot].shape:
+            return mask[: -layout.controls]  # a `TimeStep`'s goes on to the controls
         return mask
 
     def _gathered(self, cue: str, slots: dict[Any, int], infos: ByAgent | None) -> np.ndarray:

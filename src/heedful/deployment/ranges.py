@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from heedful.brain import Brain, Percept
-from heedful.compiler import compiled
-from heedful.team import Team
-from heedful.turns import Mind, Mode, View
+from heedful.team.network import AgentNetwork, Features
+from heedful.team.step import Team
+from heedful.team.types import AgentState, Mode, TeamInput
+from heedful.xla.options import compiled
 
 TRIES, FEWEST_TRIES_EACH = 4096, 64
 #: The powers of 10 between which the thoughts that are tried lie.
@@ -22,7 +22,7 @@ LARGEST_VALUE = 1e17  # whose square, and sums of those, a float32 still holds
 NOISE_DEVIATIONS = 8
 
 
-def message_range(team: Team, brain: Brain, mode: Mode) -> Float[np.ndarray, "2 width"]:
+def message_range(team: Team, brain: AgentNetwork, mode: Mode) -> Float[np.ndarray, "2 width"]:
     """The least and the most of each value that a receiver can rightly be given."""
     said = np.nan_to_num(_messages(team, brain, mode).astype(float))
     said = said.clip(-LARGEST_VALUE, LARGEST_VALUE)
@@ -39,7 +39,7 @@ def _most(said: np.ndarray, share: float) -> np.ndarray:
     return np.where(is_bound, np.ceil(most * 1000) / 1000, MARGIN * np.abs(said).max(0))
 
 
-def _messages(team: Team, brain: Brain, mode: Mode) -> np.ndarray:
+def _messages(team: Team, brain: AgentNetwork, mode: Mode) -> np.ndarray:
     """[messages, width]: from each member, for thoughts of all sizes and for each of its cues."""
     members, rng = int(team.is_member.sum()), np.random.default_rng(0)
     shape = (max(TRIES // members, FEWEST_TRIES_EACH), members)
@@ -48,12 +48,12 @@ def _messages(team: Team, brain: Brain, mode: Mode) -> np.ndarray:
     choices = rng.integers(-1, team.method.choices, shape, np.int32)
     places = team.is_member.cumsum() - 1  # an outsider borrows a member's row, and is left out
 
-    def say(brain: Brain, rows: tuple[Array, ...]) -> Array:
+    def say(brain: AgentNetwork, rows: tuple[Array, ...]) -> Array:
         thought, choice, signals = (each[places] for each in rows)
         everyone = jnp.ones(len(places), bool)
-        mind = Mind((), None, choice if team.method.choices else None)
-        view = View(thought, everyone, everyone, signals=signals)
-        message = team.speak(brain, mind, Percept(thought, thought, None), view, 0, None, mode)
+        mind = AgentState((), None, choice if team.method.choices else None)
+        view = TeamInput(thought, everyone, everyone, signals=signals)
+        message = team.speak(brain, mind, Features(thought, thought, None), view, 0, None, mode)
         return team.rounded(message.payload[team.is_member])
 
     speak = compiled(lambda brain, tries: jax.lax.map(partial(say, brain), tries))

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from heedful import intervals
+from heedful.config.parsing import Flat
+from heedful.config.registry import Name
+from heedful.evaluation import intervals
 from heedful.limits import UsageError, listed
-from heedful.registry import Name
 from heedful.runs.folder import RunFolder, comparison_record
 from heedful.runs.records import Record
-from heedful.sources import Flat
 
 SILENT = "il"
 SHARED_SETTINGS = ("train.steps", "train.greedy", "train.team")

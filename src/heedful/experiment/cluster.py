@@ -25,7 +25,7 @@ from cloudpickle import (
 )
 from distributed import Client, Future, get_client, get_worker
 
-from heedful.experiment import workers
+from heedful.experiment import local_pool
 from heedful.experiment.jobs import Job
 from heedful.limits import TrainingError, UsageError, in_one_line, is_users_file
 from heedful.processes.parent import Worker, close_all
@@ -63,7 +63,7 @@ class Cluster:
                     task = key, _pickled(job), _packed(job.out)
                     tasks[key] = client.submit(_finish, *task, key=key), job
             while tasks:
-                time.sleep(workers.POLL_SECONDS)
+                time.sleep(local_pool.POLL_SECONDS)
                 for key in tasks.keys() & set().union(*client.processing().values()):
                     if stamps.get(key) != (stamp := client.get_metadata([key, "stamp"], None)):
                         stamps[key] = stamp
@@ -94,7 +94,7 @@ def _collect(future: Future, job: Job) -> None:
         files, failure = {}, in_one_line(error)
     _unpack(files, job.out)
     if failure:
-        workers.record_failure(job, failure)
+        local_pool.record_failure(job, failure)
 
 
 def _pickled(job: Job) -> bytes:
@@ -108,7 +108,7 @@ def _pickled(job: Job) -> bytes:
             if is_own and name == module.__name__ and name not in already:
                 register_pickle_by_value(module)
                 stack.callback(unregister_pickle_by_value, module)
-        return workers.pickled(replace(job, recipe=recipe, sources={}))
+        return local_pool.pickled(replace(job, recipe=recipe, sources={}))
 
 
 def _packed(folder: Path) -> Files:
@@ -140,7 +140,7 @@ def _unpack(files: Files, folder: Path) -> None:
 @contextmanager
 def _trainer() -> Iterator[Worker]:
     """A process, because Dask cannot stop a thread."""
-    worker = Worker(workers.Trainer, grace=0, variables={})
+    worker = Worker(local_pool.Trainer, grace=0, variables={})
     try:
         yield worker
     finally:
@@ -168,7 +168,7 @@ def _finish(key: str, pickled: bytes, files: Files) -> tuple[Files, str | None]:
                 worker.receive()
 
             training, steps, copy_at = thread.submit(train), RunFolder(folder).steps, 0.0
-            while wait([training], workers.POLL_SECONDS).not_done:
+            while wait([training], local_pool.POLL_SECONDS).not_done:
                 if time.monotonic() > copy_at and steps != (steps := RunFolder(folder).steps):
                     client.set_metadata(key, {"stamp": uuid.uuid4().hex, "files": _packed(folder)})
                     copy_at = time.monotonic() + COPY_SECONDS

@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from heedful.config.literals import as_text, to_json
+from heedful.config.parsing import Flat
 from heedful.experiment import memory, resuming, vetting
 from heedful.experiment.jobs import Job, Parent, parent_folder, require_parent
-from heedful.experiment.plans import Arm, Plan
-from heedful.fingerprint import sources_of
-from heedful.literals import as_text, to_json
+from heedful.experiment.plans import Plan, PlannedRow
 from heedful.report import findings, marl_eval, page, tables
 from heedful.runs.files import FAILURE, claimed, require_same, write_json
+from heedful.runs.fingerprint import sources_of
 from heedful.runs.folder import COMPARISON, RunFolder, comparison_record
 from heedful.runs.migrations import FORMAT
-from heedful.runs.records import ComparisonRecord, Origin, Row
-from heedful.sources import Flat
+from heedful.runs.records import ComparisonRecord, ComparisonRow, Origin
 
 Progress = Callable[[int, int], None]
 TrainAll = Callable[[list[Job], int, Callable[[], None]], None]
@@ -74,12 +74,12 @@ class Prepared:
                 jobs.append(replace(job, recipe=recipe, out=self.out / path, replay=replay))
         return jobs
 
-    def _parent(self, arm: Arm) -> Parent | None:
+    def _parent(self, arm: PlannedRow) -> Parent | None:
         if (folder := parent_folder(arm.recipe)) not in self._parents:
             self._parents[folder] = Parent.of(arm.recipe)
         return self._parents[folder]
 
-    def _fingerprinted(self, arm: Arm) -> Arm:
+    def _fingerprinted(self, arm: PlannedRow) -> PlannedRow:
         parent = self._parent(arm)
         digest = parent.checkpoint.digest if parent else None
         return replace(arm, code=arm.code.completed(arm.recipe, digest))
@@ -140,7 +140,7 @@ def _record(plan: Plan) -> ComparisonRecord:
         return value if to_json(value) is value else as_text(value)
 
     rows = [
-        Row(
+        ComparisonRow(
             method=arm.recipe.method,
             label=arm.label,
             settings={key: shown(value) for key, value in arm.varied.items()},

@@ -3,17 +3,17 @@
 import logging
 from pathlib import Path
 
-from heedful.compiler import device
-from heedful.experiment.assembly import Worlds, team_of
+from heedful.config.literals import Null
+from heedful.config.parsing import Flat
+from heedful.config.recipe import Recipe
+from heedful.config.registry import BUILT_IN
+from heedful.config.settings import TrainSettings
+from heedful.env.targets import JOINT_REWARD
+from heedful.experiment.build import Worlds, team_of
 from heedful.experiment.memory import bytes_needed
-from heedful.literals import Null
-from heedful.recipe import Recipe
-from heedful.registry import BUILT_IN
 from heedful.runs.folder import RunFolder
-from heedful.settings import TrainSettings
-from heedful.sources import Flat
-from heedful.targets import JOINT_REWARD
-from heedful.team import Team
+from heedful.team.step import Team
+from heedful.xla.options import device
 
 log = logging.getLogger(__name__)
 #: The same on every machine, so that the same command always means the same run.

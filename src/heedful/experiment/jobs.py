@@ -4,11 +4,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from heedful.fingerprint import Fingerprint, libraries
-from heedful.interface import Interface
-from heedful.recipe import Recipe
+from heedful.config.recipe import Recipe
+from heedful.env.agent_layout import AgentLayout
 from heedful.runs import checkpoints
 from heedful.runs.checkpoints import Checkpoint
+from heedful.runs.fingerprint import Fingerprint, libraries
 from heedful.runs.folder import RunFolder
 
 
@@ -16,7 +16,7 @@ class Parent(NamedTuple):
     """The run of `train.start_from`."""
 
     checkpoint: Checkpoint
-    interface: Interface | None
+    agent_layout: AgentLayout | None
     steps: int | None  # with those of its own parents, if they are known
 
     @classmethod
@@ -28,7 +28,7 @@ class Parent(NamedTuple):
             return None
         record = folder.record()
         steps = None if record.earlier_steps is None else record.earlier_steps + checkpoint.steps
-        return cls(checkpoint, record.interface, steps)
+        return cls(checkpoint, record.agent_layout, steps)
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,11 @@ class Job:
     sources: dict[str, str] = field(default_factory=dict)
 
     @property
-    def like(self) -> Interface | None:
+    def like(self) -> AgentLayout | None:
         """The order of agents and the origins that its weights are used to, if it has any."""
         if RunFolder(self.out).has_record:
-            return RunFolder(self.out).record().interface
-        return self.parent.interface if self.parent else None
+            return RunFolder(self.out).record().agent_layout
+        return self.parent.agent_layout if self.parent else None
 
 
 def require_parent(recipe: Recipe) -> None:

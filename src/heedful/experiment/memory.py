@@ -9,8 +9,8 @@ from pathlib import Path
 import jax
 import psutil
 
-from heedful.settings import TrainSettings
-from heedful.team import Team
+from heedful.config.settings import TrainSettings
+from heedful.team.step import Team
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 #: An update was measured to hold about this many copies of the messages in flight.

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from heedful.compiler import compiled
-from heedful.learning.objectives import link_losses
+from heedful.config.settings import TrainSettings
 from heedful.limits import blaming
 from heedful.methods import Cues, Heard, Inbox, Message, Method, Sizes, Weights
-from heedful.own_code import codes_in
-from heedful.settings import TrainSettings
-from heedful.team import Team
+from heedful.runs.own_code import codes_in
+from heedful.team.step import Team
+from heedful.training.objectives import link_losses
+from heedful.xla.options import compiled
 
 SAMPLES, RECEIVERS = 512, 4
 #: A value that hardly ever repeats in `SAMPLES` messages carries at least this many bits.

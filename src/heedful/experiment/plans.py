@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from heedful.config.literals import as_text
+from heedful.config.parsing import Flat
+from heedful.config.recipe import Recipe, checked_seed, command_of, typed
+from heedful.config.registry import Factory, Name
 from heedful.experiment import defaults
-from heedful.experiment.assembly import Worlds
-from heedful.fingerprint import Fingerprint
+from heedful.experiment.build import Worlds
 from heedful.limits import UsageError, unknown
-from heedful.literals import as_text
-from heedful.recipe import Recipe, checked_seed, command_of, typed
-from heedful.registry import Factory, Name
 from heedful.report import tables
-from heedful.sources import Flat
+from heedful.runs.fingerprint import Fingerprint
 
 MAX_RUNS = 10_000
 #: What the score of a team that never learns still depends on.
@@ -23,7 +23,7 @@ MATTERS_TO_RANDOM = ("world.", "train.team", "train.eval_episodes")
 
 
 @dataclass(frozen=True)
-class Arm:
+class PlannedRow:
     """One row of the table. Its label and its folder are its own."""
 
     recipe: Recipe
@@ -35,7 +35,7 @@ class Arm:
 
 @dataclass(frozen=True)
 class Plan:
-    arms: list[Arm]
+    arms: list[PlannedRow]
     seeds: list[int]
     command: str | None
 
@@ -75,7 +75,7 @@ class Plan:
         arms = _named([*distinct.values()])
         return cls(arms, seeds, _command(recipes, seeds, preset, given, vary))
 
-    def paths(self, arm: Arm) -> list[str]:
+    def paths(self, arm: PlannedRow) -> list[str]:
         return [f"{arm.folder}/seed-{seed}" for seed in self.seeds]
 
 
@@ -107,8 +107,8 @@ def _matters(recipe: Recipe, key: str) -> bool:
     return not (recipe.method == "il" and key.startswith("channel."))
 
 
-def _named(rows: list[tuple[Recipe, Fingerprint, Flat]]) -> list[Arm]:
-    arms, labels, folders = list[Arm](), Counter[str](), set[str]()
+def _named(rows: list[tuple[Recipe, Fingerprint, Flat]]) -> list[PlannedRow]:
+    arms, labels, folders = list[PlannedRow](), Counter[str](), set[str]()
     for recipe, code, varied in rows:
         words = [f"{key}={as_text(value)}" for key, value in varied.items()]
         labels[label := " ".join([recipe.method, *words])] += 1
@@ -119,7 +119,7 @@ def _named(rows: list[tuple[Recipe, Fingerprint, Flat]]) -> list[Arm]:
         while folder.lower() in folders:  # some file systems ignore case
             folder += f"_{len(arms)}"
         folders.add(folder.lower())
-        arms.append(Arm(recipe, code, varied, label, folder))
+        arms.append(PlannedRow(recipe, code, varied, label, folder))
     return arms
 
 

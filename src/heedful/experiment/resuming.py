@@ -6,15 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from heedful.fingerprint import Fingerprint, libraries
+from heedful.config.parsing import Flat
+from heedful.config.recipe import Recipe
+from heedful.config.registry import Name
 from heedful.limits import UsageError, listed
-from heedful.own_code import digest
-from heedful.recipe import Recipe
-from heedful.registry import Name
 from heedful.runs.files import json_text, require_same
+from heedful.runs.fingerprint import Fingerprint, libraries
 from heedful.runs.folder import RunFolder
+from heedful.runs.own_code import digest
 from heedful.runs.records import Origin
-from heedful.sources import Flat
 
 HOME = Path("runs")
 NAMES_OF_CODE = ("world", "method", "method.target")

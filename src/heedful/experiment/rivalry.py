@@ -8,13 +8,13 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from heedful.core import Environment
+from heedful.config.settings import ChannelSettings, ModelSettings
+from heedful.env.base import Environment
+from heedful.evaluation.episodes import EpisodeSource, Player
 from heedful.limits import listed
-from heedful.measures.episodes import Episodes, Player
 from heedful.methods.random import Random
-from heedful.rollout import Game
-from heedful.settings import ChannelSettings, ModelSettings
-from heedful.team import Team
+from heedful.play.game import Game
+from heedful.team.step import Team
 
 #: Play ends after the usual steps or seconds, or after the most if there is a hint to follow up.
 USUAL_STEPS, MOST_STEPS = 2048, 20_000
@@ -122,7 +122,7 @@ def _trends(rewards: Rewards, returns: np.ndarray, agent: int, others: np.ndarra
 def _played(world: Environment) -> Iterator[tuple[Rewards, float]]:
     """After each batch of episodes: all the rewards so far, and the seconds that they took."""
     game = random_game(world)
-    episodes = Episodes(game, greedy=False)
+    episodes = EpisodeSource(game, greedy=False)
     player = Player(episodes, lambda _, at: game.earned(at.before, at.after.now), is_strict=False)
     brain, most = jax.device_put(game.team.build(0)), STEPS_OF_EACH[episodes.can_fork]
     rewards, numbers, are_whole, seconds = list[np.ndarray](), [], list[np.ndarray](), 0.0

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from heedful.config.recipe import Recipe
 from heedful.experiment import resuming, vetting
 from heedful.experiment.jobs import Job, Parent, require_parent
-from heedful.fingerprint import Fingerprint
-from heedful.recipe import Recipe
+from heedful.runs.fingerprint import Fingerprint
 from heedful.runs.folder import RunFolder
 
 

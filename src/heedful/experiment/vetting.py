@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from heedful.adapters.hosted import HostedWorld
+from heedful.adapters.process_pool import PooledWorld
+from heedful.config.recipe import Recipe
+from heedful.env.targets import is_matrix
 from heedful.experiment import method_checks, rivalry
-from heedful.experiment.assembly import Worlds, game_in, learner_in, require_memory
+from heedful.experiment.build import Worlds, game_in, learner_in, require_memory
 from heedful.experiment.jobs import Parent
 from heedful.limits import UsageError
-from heedful.recipe import Recipe
-from heedful.rollout import Game
-from heedful.targets import is_matrix
-from heedful.team import Team
+from heedful.play.game import Game
+from heedful.team.step import Team
 
 
 class Vetter:
@@ -41,7 +41,7 @@ class Vetter:
         """What would make a result wrong, each in a sentence."""
         yield from method_checks.problems(game.team, recipe.settings.train, recipe.method)
         world, target = game.world, game.team.method.loss_target
-        if isinstance(world, HostedWorld) and is_matrix(target):
+        if isinstance(world, PooledWorld) and is_matrix(target):
             world.require_fixed_order()
         if recipe.may_have_sides and (key := repr(recipe.settings.world)) not in self._played:
             self._played.add(key)

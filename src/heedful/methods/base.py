@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
-from heedful.compiler import barrier, on_cpu
-from heedful.core import AnyArray
+from heedful.env.base import AnyArray
+from heedful.env.targets import Target, TargetFunction
 from heedful.layers import Linear, Vector, tanh
 from heedful.limits import Width
-from heedful.targets import Target, TargetFunction
+from heedful.xla.options import barrier, on_cpu
 
 Weights = dict[str, Any]
 Rounds = Annotated[int, Field(ge=1, le=8)]

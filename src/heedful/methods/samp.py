@@ -8,11 +8,11 @@ import jax.numpy as jnp
 from jaxtyping import Array
 from pydantic import Field
 
+from heedful.env.targets import JOINT_REWARD, Target
 from heedful.layers import softplus
 from heedful.limits import Weight
 from heedful.methods import Heard
 from heedful.methods.amp import AMP
-from heedful.targets import JOINT_REWARD, Target
 
 
 @dataclass(frozen=True)

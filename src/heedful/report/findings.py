@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from heedful import intervals
+from heedful.evaluation import intervals
 from heedful.limits import UsageError
 from heedful.report import stages
 from heedful.report.tables import Table

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from heedful.core import Tree
+from heedful.env.base import Tree
 from heedful.limits import UsageError
 from heedful.runs.files import write_atomically
 from heedful.runs.folder import CHECKPOINT, RunFolder

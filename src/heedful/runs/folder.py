@@ -61,7 +61,7 @@ class RunFolder:
             inner = next(self.path.glob(f"*/*/{RECORD}"), None)
             hint = f" Name one of the runs inside it, such as {inner.parent}." if inner else ""
             raise UsageError(f"{self.path} is not a run: it has no {RECORD}.{hint}")
-        return records.read(self.path / RECORD, Record, migrations.run_from_format_1)
+        return records.read(self.path / RECORD, Record, migrations.RUN)
 
     def write_record(self, record: Record) -> None:
         write_json(self.path / RECORD, record.model_dump(mode="json"))
@@ -127,7 +127,7 @@ class RunFolder:
 
 
 def comparison_record(folder: Path) -> ComparisonRecord:
-    return records.read(folder / COMPARISON, ComparisonRecord, migrations.comparison_from_format_1)
+    return records.read(folder / COMPARISON, ComparisonRecord, migrations.COMPARISON)
 
 
 @cache

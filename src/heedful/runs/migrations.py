@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from heedful.interface import MASK
+from heedful.config.literals import to_json
+from heedful.config.parsing import SECTIONS
+from heedful.env.agent_layout import MASK
 from heedful.limits import LONGEST_OUTSIDE_EPISODE
-from heedful.literals import to_json
-from heedful.sources import SECTIONS
 
-FORMAT = 2
+FORMAT = 3
 Json = dict[str, Any]
 Migration = Callable[[Json], Json]
 RENAMED = re.compile(r"\btrain\.(final_learning_rate|final_entropy_weight)\b")
@@ -27,15 +27,26 @@ def run_from_format_1(old: Json) -> Json:
     new = old | _origin(flat, old.get("command"))
     new["rounds"] = old["settings"]["method"].get("rounds", 1)
     new["earlier_steps"] = None if flat.get("train.start_from") else 0
-    interface = old.get("interface")
+    layout = old.get("interface")
     # An outside environment had this cue wherever its masks came from.
-    if interface and old["spec"]["max_steps"] == LONGEST_OUTSIDE_EPISODE:
-        unmasked = [MASK not in dict(role["observation"]["parts"]) for role in interface["roles"]]
-        told = zip(interface["agents"], interface["role_of"], strict=True)
-        in_infos = [agent for agent, role in told if unmasked[role] and MASK in interface["cues"]]
-        cues = [cue for cue in interface["cues"] if cue != MASK]
-        new["interface"] = interface | {"cues": cues, "masks_in_infos": in_infos}
+    if layout and old["spec"]["max_steps"] == LONGEST_OUTSIDE_EPISODE:
+        unmasked = [MASK not in dict(role["observation"]["parts"]) for role in layout["roles"]]
+        told = zip(layout["agents"], layout["role_of"], strict=True)
+        in_infos = [agent for agent, role in told if unmasked[role] and MASK in layout["cues"]]
+        cues = [cue for cue in layout["cues"] if cue != MASK]
+        new["interface"] = layout | {"cues": cues, "masks_in_infos": in_infos}
     return new
+
+
+def run_from_format_2(old: Json) -> Json:
+    new = {key: value for key, value in old.items() if key != "interface"}
+    if layout := old.get("interface"):
+        new["agent_layout"] = layout | {"info_keys": layout.get("cues", [])}
+    return new
+
+
+def comparison_from_format_2(old: Json) -> Json:
+    return old
 
 
 def comparison_from_format_1(old: Json) -> Json:
@@ -95,3 +106,8 @@ def _origin(flat: Json, command: str | None) -> Json:
 
 def _renamed(text: str) -> str:
     return RENAMED.sub(r"train.\1_share", text)
+
+
+#: What brings a record of each earlier format up to the next, oldest first.
+RUN = (run_from_format_1, run_from_format_2)
+COMPARISON = (comparison_from_format_1, comparison_from_format_2)

@@ -1,18 +1,19 @@
 """What `run.json` and `comparison.json` hold, and how they are read in any format."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError, field_validator
 
-from heedful.fingerprint import Fingerprint
-from heedful.interface import Interface
+from heedful.config.literals import from_json
+from heedful.config.recipe import KINDS, Recipe
+from heedful.config.settings import Settings
+from heedful.env.agent_layout import AgentLayout
 from heedful.limits import UsageError
-from heedful.literals import from_json
-from heedful.recipe import KINDS, Recipe
 from heedful.runs.files import read_json
+from heedful.runs.fingerprint import Fingerprint
 from heedful.runs.migrations import FORMAT, Migration
-from heedful.settings import Settings
 
 Stored = TypeVar("Stored", bound=BaseModel)
 
@@ -57,7 +58,7 @@ class Record(Origin):
     format: int
     world_version: int | str
     spec: dict[str, Any]
-    interface: Interface | None = None
+    agent_layout: AgentLayout | None = None
     rounds: int
     #: The steps that went into the weights of `train.start_from`. None if that is not known.
     earlier_steps: int | None = 0
@@ -65,7 +66,7 @@ class Record(Origin):
     command: str | None = None
 
 
-class Row(BaseModel):
+class ComparisonRow(BaseModel):
     method: str
     label: str | None = None
     settings: dict[str, Any]  # those that are varied
@@ -77,17 +78,19 @@ class ComparisonRecord(BaseModel):
     world: str
     seeds: list[int]
     command: str | None
-    rows: list[Row]
+    rows: list[ComparisonRow]
     plan: list[Origin]  # for each row
 
 
-def read(file: Path, kind: type[Stored], from_format_1: Migration) -> Stored:
+def read(file: Path, kind: type[Stored], migrations: Sequence[Migration]) -> Stored:
     content = read_json(file)
     stated = content.get("format") if isinstance(content, dict) else None
     if isinstance(stated, int) and stated > FORMAT:
         raise UsageError(f"{file.parent} has format {stated}. Upgrade heedful.")
     try:
-        return kind.model_validate(from_format_1(content) if stated == 1 else content)
+        for migrate in migrations[stated - 1 :] if isinstance(stated, int) else ():
+            content = migrate(content)
+        return kind.model_validate(content)
     except ValidationError as failure:
         error = failure.errors()[0]
         place = ".".join(map(str, error["loc"]))

@@ -13,7 +13,7 @@ from heedful.limits import Count, EpisodeSteps, Fraction, Weight
 from heedful.scene import GREEN, VERMILION
 from heedful.worlds import grids
 from heedful.worlds.grids import MOVES, Cells
-from heedful.worlds.pair import Events, Layer, PairWorld, Size, ViewWidth
+from heedful.worlds.two_agent_grid import Events, Layer, PairWorld, Size, ViewWidth
 
 GUARD, FORAGER = range(2)
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from pydantic import Field
 
-from heedful.core import Spec, TimeStep, World
+from heedful.env.base import Spec, TimeStep, World
 from heedful.limits import Agents, EpisodeSteps, UsageError, Weight
 from heedful.scene import GREEN, Scene, Shapes
 from heedful.worlds import grids

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 from pydantic import Field
 
-from heedful.core import Spec, TimeStep, World
+from heedful.env.base import Spec, TimeStep, World
 from heedful.limits import Agents, EpisodeSteps, Fraction, Positive, UsageError
 from heedful.scene import BLUE, GLOW, GREEN, ORANGE, VERMILION, Scene, Shapes
-from heedful.worlds.lanes import cosine, random_words, worlds_last
-from heedful.worlds.rays import Eyes, squared_distances
+from heedful.worlds.batch_last import cosine, random_words, worlds_last
+from heedful.worlds.ray_sensors import Eyes, squared_distances
 
 PUSHES = np.array([[-1, 0], [1, 0], [0, -1], [0, 1]], np.float32)  # left, right, up, down
 

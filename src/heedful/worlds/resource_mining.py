@@ -13,7 +13,7 @@ from heedful.limits import Count, EpisodeSteps, Fraction, Weight
 from heedful.scene import PINK, SKY, YELLOW
 from heedful.worlds import grids
 from heedful.worlds.grids import Cells
-from heedful.worlds.pair import Events, Layer, PairWorld, Size
+from heedful.worlds.two_agent_grid import Events, Layer, PairWorld, Size
 
 KIND_OF_MINE = np.array([[1, 0], [1, 0], [0, 1], [0, 1]], bool)  # [mine, coal or gold]
 

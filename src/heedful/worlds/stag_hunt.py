@@ -13,7 +13,7 @@ from heedful.limits import Fraction, Weight
 from heedful.scene import BLACK, GREEN, PINK
 from heedful.worlds import grids
 from heedful.worlds.grids import Cells
-from heedful.worlds.pair import Events, Layer, PairWorld
+from heedful.worlds.two_agent_grid import Events, Layer, PairWorld
 
 
 class Things(NamedTuple):

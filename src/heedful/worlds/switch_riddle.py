@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from pydantic import Field
 
-from heedful.core import Spec, TimeStep, World
+from heedful.env.base import Spec, TimeStep, World
 from heedful.scene import GREEN, GREY, SKY, Scene, Shapes, ring
 
 WAIT, ANNOUNCE = range(2)

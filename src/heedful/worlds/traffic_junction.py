@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from pydantic import Field
 
-from heedful.core import Spec, TimeStep, World
+from heedful.env.base import Spec, TimeStep, World
 from heedful.limits import Agents, EpisodeSteps, Fraction, Weight
 from heedful.scene import ORANGE, VERMILION, Scene, Shapes
 from heedful.worlds import grids

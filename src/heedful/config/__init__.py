@@ -1,0 +1,1 @@
+"""Settings: their schemas, their defaults, and how they are read and checked."""

@@ -1,0 +1,1 @@
+"""What an environment is: its sizes, its spaces and its time steps."""

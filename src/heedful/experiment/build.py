@@ -1,0 +1,174 @@
+"""Builds what a recipe describes, and refuses what cannot work before any memory is taken."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import Any
+
+import jax
+
+from heedful.adapters import from_pettingzoo
+from heedful.adapters.checked import CheckedWorld
+from heedful.adapters.from_jaxmarl import JaxMARLWorld, is_jaxmarl
+from heedful.adapters.process_pool import PooledWorld
+from heedful.config.literals import split_list
+from heedful.config.recipe import Recipe
+from heedful.config.registry import BUILT_IN
+from heedful.env.agent_layout import AgentLayout
+from heedful.env.base import Environment, Spec, World
+from heedful.env.targets import JOINT_REWARD, is_given, is_matrix
+from heedful.experiment.memory import bytes_needed, host_limit, machine_bytes, memory_limit
+from heedful.limits import UsageError, blaming, unknown
+from heedful.methods import Method
+from heedful.play.game import Game
+from heedful.processes.waiting import waiting_for
+from heedful.team.counterfactual import has_words
+from heedful.team.step import Team
+from heedful.training.learner import Learner
+
+
+def world_of(recipe: Recipe, like: AgentLayout | None = None) -> Environment:
+    """Close it after use. Agents with the names in `like` come in that order."""
+    with waiting_for(f"{recipe.world} to make an environment"):
+        made = recipe.make("world")
+    if isinstance(made, World):
+        return made if recipe.world in BUILT_IN["world"] else CheckedWorld(made, recipe.world)
+    with blaming(f"{recipe.world} cannot be played"):
+        if _is_from(made, "pettingzoo", "AECEnv", "ParallelEnv"):
+            make = partial(Recipe.make_env, recipe)
+            return PooledWorld(made, make, recipe.target_function(), like)
+        if is_jaxmarl(made):
+            return CheckedWorld(JaxMARLWorld(made, like.agents if like else None), recipe.world)
+    is_single = _is_from(made, "gymnasium", "Env")
+    if is_single:
+        from_pettingzoo.close(made)
+    what = "a Gymnasium environment" if is_single else type(made).__name__
+    raise UsageError(
+        f"{recipe.world} returned {what}, which is not a heedful.World,"
+        " a PettingZoo environment or a JaxMARL one."
+    )
+
+
+def team_of(recipe: Recipe, spec: Spec, agents: Sequence[str]) -> Team:
+    method, settings = recipe.make("method"), recipe.settings
+    if not isinstance(method, Method):
+        got = type(method).__name__
+        raise UsageError(f"{recipe.method} returned {got}, which is not a heedful.Method.")
+    team = Team(spec, method, settings.model, settings.channel, _members(recipe, agents))
+    with blaming(f"{recipe.method} cannot be traced by JAX"):
+        _ = team.widths
+    return team
+
+
+class Worlds:
+    """Makes a world once for all the recipes that share it. Close any that is played."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, Environment] = {}
+
+    def of(self, recipe: Recipe) -> Environment:
+        key = repr((recipe.world, recipe.settings.world, recipe.target_function()))
+        if key not in self._made:
+            self._made[key] = world_of(recipe)
+        return self._made[key]
+
+
+def game_of(recipe: Recipe, like: AgentLayout | None = None) -> Game:
+    """Close its world after use."""
+    return game_in(world_of(recipe, like), recipe)
+
+
+def learner_of(recipe: Recipe, like: AgentLayout | None = None) -> Learner:
+    """One that fits this machine. Close its game's world after use."""
+    learner = learner_in(game_of(recipe, like), recipe)
+    require_memory(learner)
+    return learner
+
+
+def game_in(world: Environment, recipe: Recipe) -> Game:
+    team = team_of(recipe, world.spec, world.agent_names)
+    game = Game(world, team, recipe.target_function(), recipe.settings.train.precision)
+    _check_fit(game, recipe)
+    return game
+
+
+def learner_in(game: Game, recipe: Recipe) -> Learner:
+    team, train = game.team, recipe.settings.train
+    learner = Learner(game, train)
+    if not team.method.learns:
+        return learner
+    if team.method.intrinsic_weight and not (has_words(team) and team.method.samples_words):
+        raise UsageError(
+            "A manipulation reward needs discrete words that the agents sample, as symbol's are,"
+            " and no channel.noise."
+        )
+    if learner.sequences % train.minibatches:
+        whole = "train.worlds" if learner.sequence_length > 1 else "train.worlds x train.rollout"
+        raise UsageError(
+            f"train.minibatches ({train.minibatches}) must divide {whole} ({learner.sequences})."
+        )
+    # Worlds are shared out among as many devices as divide them evenly.
+    shares = (train.worlds, learner.sequences // train.minibatches)
+    most = jax.local_device_count() if isinstance(learner.game.world, World) else 1
+    devices = max(n for n in range(1, most + 1) if not any(share % n for share in shares))
+    return replace(learner, devices=devices, is_built_in=recipe.is_built_in)
+
+
+def require_memory(learner: Learner) -> None:
+    team = learner.game.team
+    needed, limit = bytes_needed(team, learner.settings), memory_limit()
+    if team.method.learns and needed > limit:
+        whose = "this job's" if limit == host_limit() < machine_bytes() else "this machine's"
+        sizes = "train.worlds, train.rollout" + (", channel.delay" if team.channel.delay else "")
+        raise UsageError(
+            f"These sizes need about {needed / 2**30:,.1f} GB, and the limit is {whose}"
+            f" {limit / 2**30:,.1f} GB. Lower {sizes} or the team's size."
+        )
+
+
+def _members(recipe: Recipe, agents: Sequence[str]) -> tuple[bool, ...] | None:
+    """Which agents `train.team` names. None if that is all of them."""
+    given = recipe.settings.train.team
+    if given is None:
+        return None
+    if isinstance(given, list):
+        names = [*map(str, given)]
+    else:
+        names = [str(given)] if str(given) in agents else split_list(str(given))
+    if not names:
+        raise UsageError("train.team names no agent.")
+    members: set[str] = set()
+    for name in names:
+        matches = [name] if name in agents else [a for a in agents if fnmatchcase(a, name)]
+        if not matches:
+            raise unknown("agent for train.team called", name, agents)
+        members.update(matches)
+    return None if len(members) == len(agents) else tuple(agent in members for agent in agents)
+
+
+def _is_from(made: Any, package: str, *classes: str) -> bool:
+    module = sys.modules.get(package)  # whoever made one has imported it
+    return module is not None and isinstance(made, tuple(getattr(module, c) for c in classes))
+
+
+def _check_fit(game: Game, recipe: Recipe) -> None:
+    spec, method, first = game.team.spec, game.team.method, game.world.preview
+    target, targets = method.loss_target, [*first.targets, JOINT_REWARD]
+    if isinstance(target, str) and not is_given(target) and target not in targets:
+        raise unknown(f"target in {recipe.world} called", target, targets)
+    if is_matrix(target) and _row_lengths(target) != [spec.agents] * spec.agents:
+        raise UsageError(
+            f"method.target must have {spec.agents} rows of {spec.agents}: a row for each receiver."
+        )
+    if method.needs_signals and first.signals is None:
+        raise UsageError(
+            f"{recipe.method} needs a world that raises signals. {recipe.world} has none."
+        )
+    if recipe.settings.channel.range is not None and first.distances is None:
+        raise UsageError(f"channel.range needs distances between agents. {recipe.world} has none.")
+
+
+def _row_lengths(matrix: Any) -> list[int | None]:
+    return [len(row) if hasattr(row, "__len__") else None for row in matrix]

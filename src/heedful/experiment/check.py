@@ -1,0 +1,147 @@
+"""`heedful check`: plays a world at random, tries a method, and says what is wrong."""
+
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from heedful.config.parsing import Flat
+from heedful.config.recipe import Recipe
+from heedful.env.base import AnyArray
+from heedful.env.targets import JOINT_REWARD
+from heedful.evaluation.episodes import EpisodeSource, PlayedStep, Player
+from heedful.experiment import defaults
+from heedful.experiment.build import learner_of
+from heedful.experiment.rivalry import random_game
+from heedful.experiment.vetting import Vetter
+from heedful.play.game import Game
+from heedful.processes.waiting import impatient
+from heedful.team.network import AgentNetwork
+
+#: The longest wait for any one call of an environment.
+PATIENT_SECONDS = 20.0
+#: Of play, without compiling. With the search for rivals, that makes 20 seconds.
+SECONDS, REPEATED_SECONDS = 10.0, 4.0
+REPEATED_STEPS = 20
+
+
+class Sample(NamedTuple):
+    """[episodes, agents] at each step."""
+
+    alive: AnyArray
+    reward: AnyArray
+    least: AnyArray  # of the values in an observation
+    most: AnyArray
+    fingerprint: AnyArray
+    is_stuck: AnyArray
+
+
+def check(recipe: Recipe, given: Flat) -> dict[str, Any]:
+    """`recipe` is not yet resolved. Its method is "random" if none is to be tried."""
+    with impatient(PATIENT_SECONDS):
+        recipe = defaults.resolved(recipe, None, given)
+        game = learner_of(recipe).game
+        with closing(game.world):
+            refusals = [*Vetter().problems(recipe, game)]
+            found = _findings(game)
+    method = None if recipe.method == "random" else recipe.method
+    found["problems"] += refusals
+    return {"world": recipe.world, "method": method} | found
+
+
+def _findings(game: Game) -> dict[str, Any]:
+    world, spec, at_random = game.world, game.team.spec, random_game(game.world)
+    player = Player(
+        EpisodeSource(at_random, greedy=False), partial(_sample, at_random), is_strict=False
+    )
+    brain = at_random.team.build(0)
+    again = list(_play(player, brain, REPEATED_STEPS, REPEATED_SECONDS))  # which also compiles
+    began = time.perf_counter()
+    steps = list(_play(player, brain, spec.max_steps, SECONDS))
+    seconds, layout = time.perf_counter() - began, world.agent_layout
+    running, still_running, samples = jax.tree.map(lambda *each: np.stack(each), *steps)
+    counted = samples.alive & running[..., None]
+    rewards = np.where(running[..., None], samples.reward, 0)
+    ended = ~still_running[-1]
+    problems = []
+    for bad, what in (
+        (~np.isfinite(rewards), "got a reward that is not finite"),
+        (counted & ~np.isfinite(samples.fingerprint), "saw a value that is not finite"),
+        (counted & samples.is_stuck, "had no legal action"),
+    ):
+        if bad.any():
+            step, _, agent = np.argwhere(bad)[0]
+            problems.append(f"{layout.agents[agent]} {what} at step {step + 1}.")
+    repeats = zip(again, steps, strict=False)
+    if not all(np.array_equal(a[2].fingerprint, b[2].fingerprint, True) for a, b in repeats):
+        problems.append(
+            "The same seed and actions gave different episodes. Draw all randomness from the seed"
+            " that reset gets, or runs cannot be repeated and an audit's episodes are not paired."
+        )
+    if len(steps) == spec.max_steps and not ended.all():
+        problems.append(f"An episode did not end within {spec.max_steps:,} steps.")
+    notes = []
+    if not ended.any() and len(steps) < spec.max_steps:
+        notes.append(f"No episode ended in {len(steps):,} steps. Evaluation needs episodes to end.")
+    if not rewards.any():
+        notes.append("Random play earned no reward, so training may have nothing to learn from.")
+    if not ((rewards > 0).sum(-1) > 1).any() and not world.preview.targets:
+        notes.append(
+            "No two agents had a positive reward at once, so the joint-reward matrix may teach"
+            " samp little. Give it a method.target, or use a method that needs none."
+        )
+    roles = [layout.role(agent) for agent in range(spec.agents)]
+    return {
+        "kind": world.kind,
+        "agents": list(layout.agents),
+        "observation_spaces": [str(role.observation) for role in roles],
+        "action_spaces": [str(role.action) for role in roles],
+        "action_masks": world.has_masks,
+        "targets": [*world.preview.targets, JOINT_REWARD],
+        "observation_range": _range(samples.least[counted], samples.most[counted]),
+        "reward_range": _range(rewards[running], rewards[running]),
+        "episode_steps": _mean(running.sum(0)[ended]),
+        "score": _mean(rewards[..., game.team.is_member].sum((0, 2))[ended]),
+        "steps_per_second": float(running.sum() / seconds),
+        "problems": problems,
+        "notes": notes,
+    }
+
+
+def _play(
+    player: Player, brain: AgentNetwork, most: int, seconds: float
+) -> Iterator[tuple[np.ndarray, np.ndarray, Sample]]:
+    position, brain = next(player.positions(0, player.size)), jax.device_put(brain)
+    deadline = np.inf
+    while position.running.any() and position.time < most and time.perf_counter() < deadline:
+        before = position.running
+        position, sample = player.step(brain, position)
+        yield before, position.running, sample
+        deadline = min(deadline, time.perf_counter() + seconds)
+
+
+def _sample(game: Game, brain: AgentNetwork, moment: PlayedStep) -> Sample:
+    now, after = moment.before.now, moment.after.now
+    seen, origin = now.observation, game.world.agent_layout.origin
+    return Sample(
+        alive=now.alive,
+        reward=game.earned(moment.before, after),
+        least=(seen + origin).min(1),
+        most=(seen + origin).max(1),
+        fingerprint=seen @ jnp.linspace(1, 2, seen.shape[1]),
+        is_stuck=jnp.zeros_like(now.alive) if now.action_mask is None else ~now.action_mask.any(1),
+    )
+
+
+def _range(least: np.ndarray, most: np.ndarray) -> list[float] | None:
+    is_known = least.size and np.isfinite([least, most]).all()
+    return [float(least.min()), float(most.max())] if is_known else None
+
+
+def _mean(values: np.ndarray) -> float | None:
+    return float(values.mean()) if values.size and np.isfinite(values).all() else None

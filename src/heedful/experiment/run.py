@@ -1,0 +1,220 @@
+"""Training runs, each from its first step or its newest checkpoint to its evaluation."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import asdict
+from typing import Any
+
+import jax
+
+from heedful.env.base import World
+from heedful.evaluation.episodes import EpisodeSource
+from heedful.evaluation.evaluation import Evaluator, ratio
+from heedful.evaluation.recording import record
+from heedful.experiment import resuming, rivalry
+from heedful.experiment.build import learner_of
+from heedful.experiment.jobs import Job, require_parent
+from heedful.limits import TrainingError, UsageError
+from heedful.play.game import Ended
+from heedful.report import tensorboard
+from heedful.runs import checkpoints
+from heedful.runs.files import FAILURE, claimed, require_same
+from heedful.runs.fingerprint import packages
+from heedful.runs.folder import RECORD, RunFolder
+from heedful.runs.migrations import FORMAT
+from heedful.runs.records import Origin, Record
+from heedful.training.drivers import driver_of, with_new_episodes
+from heedful.training.learner import FAULTS, Learner, Summary, TrainState
+
+LOG_ROWS, LONGEST_STRETCH = 50, 1_000_000
+#: A GPU plays so many worlds that it would spend most of its time saving them.
+SAVED_BYTES_A_SECOND = 20_000_000
+#: With this many episodes from each world, those that are still going hardly bias a mean.
+MANY_EPISODES = 10
+LogRow = dict[str, Any]
+
+
+def train(jobs: Sequence[Job], on_row: Callable[[LogRow], None] = lambda row: None) -> None:
+    """Finish some runs, together. They may differ only in their seeds."""
+    learner = learner_of(jobs[0].recipe, jobs[0].like)
+    with closing(learner.game.world), ExitStack() as stack:
+        evaluate = Evaluator(learner.game, learner.settings.greedy)
+        runs = [_Run(job, learner, evaluate, stack) for job in jobs]
+        unfinished = [run for run in runs if run.must_train]
+        # Environments in other processes already keep every core busy for one run.
+        size = len(runs) if isinstance(learner.game.world, World) else 1
+        for first in range(0, len(unfinished), size):
+            _advance(learner, unfinished[first : first + size], on_row)
+        for run in runs:
+            run.finish()
+
+
+def _advance(learner: Learner, runs: list["_Run"], on_row: Callable[[LogRow], None]) -> None:
+    """Train, pausing at each multiple of `log_every`. Where it pauses changes nothing else."""
+    total, driver = learner.settings.steps, driver_of(learner)
+    every = learner.settings.log_every or min(-(-total // LOG_ROWS), LONGEST_STRETCH)
+    states = [run.begin(driver) for run in runs]
+    driver.compile(states)
+    while any(run.steps < total for run in runs):
+        stops = [min((run.steps // every + 1) * every, total) for run in runs]
+        began = time.perf_counter()
+        results = jax.block_until_ready(driver.run_until(states, stops))
+        seconds, states = time.perf_counter() - began, [state for state, _ in results]
+        for run, (state, summary) in zip(runs, results, strict=True):
+            if run.steps < total:
+                on_row(run.keep(state, jax.device_get(summary), seconds))
+
+
+class _Run:
+    """A folder that is being written, and how far its training has come."""
+
+    def __init__(self, job: Job, learner: Learner, evaluate: Evaluator, stack: ExitStack):
+        self._job, self._settings, self._evaluate = job, learner.settings, evaluate
+        self._folder, self._game = RunFolder(job.out), learner.game
+        self._brain, self.steps, self._seconds = self._game.team.build(job.recipe.seed), 0, 0.0
+        if job.parent:
+            self._brain = job.parent.checkpoint.weights(self._brain)
+        self._record = self._new_record()  # first, so that a world that fails leaves no folder
+        stack.enter_context(claimed(job.out, RECORD))
+        if self._folder.has_record:
+            self._record = self._resumed(self._folder.record())
+        self._checkpoint = checkpoints.newest(self._folder.checkpoints)
+        self._is_evaluated = self._folder.read("result") is not None
+        if self._checkpoint is None and job.parent is None and not self._is_evaluated:
+            require_parent(job.recipe)
+        if self._checkpoint:
+            self._brain = self._checkpoint.weights(self._brain)
+            self.steps, self._seconds = self._checkpoint.steps, self._checkpoint.seconds
+        learns = self._game.team.method.learns
+        self._has_lost_weights = learns and self._is_evaluated and self._checkpoint is None
+        self.must_train = (
+            learns and self.steps < self._settings.steps and not self._has_lost_weights
+        )
+        if self.must_train or not self._is_evaluated:
+            self._folder.write_record(self._record)
+        (job.out / FAILURE).unlink(missing_ok=True)
+        if self.must_train:
+            self._folder.rewind(self.steps)
+            self._is_evaluated = False
+        self._save_at, self._has_scored = 0.0, False
+        self._show = stack.enter_context(tensorboard.writer(self._folder, job.tensorboard))
+
+    def begin(self, driver: Any) -> TrainState:
+        checkpoint, parent, seed = self._checkpoint, self._job.parent, self._job.recipe.seed
+        try:
+            state = driver.begin(self._brain, seed, checkpoint)
+        except UsageError:
+            if checkpoint is None or not checkpoint.is_migrated:
+                raise
+            # Its episodes have other fields now, so they begin again.
+            state = with_new_episodes(checkpoint, driver.begin(self._brain, seed, None))
+        self._has_scored = int(state.firsts.episodes) >= self._settings.worlds
+        if parent and not checkpoint:  # the critic's units go with its weights
+            return state._replace(scale=parent.checkpoint.restore(state.scale, "scale."))
+        return state
+
+    def keep(self, state: TrainState, summary: Summary, seconds: float) -> LogRow:
+        steps, every = int(state.steps), self._settings.eval_every
+        if summary.fault[0]:
+            raise TrainingError(self._describe_fault(summary, steps))
+        self._brain, self._seconds = jax.device_get(state.brain), round(self._seconds + seconds, 4)
+        row: LogRow = {"steps": steps, "seconds": self._seconds}
+        row |= self._scores(summary, state) | _terms(summary)
+        if every and steps // every > self.steps // every:
+            row["eval"] = self._evaluation()
+        self.steps = steps
+        self._note_masks()
+        self._folder.append_to_log(row)
+        if self._seconds >= self._save_at or steps >= self._settings.steps:
+            size = checkpoints.save(self._folder.checkpoints, state, self._seconds)
+            self._save_at = self._seconds + size // SAVED_BYTES_A_SECOND
+        self._show(row)
+        return row
+
+    def finish(self) -> None:
+        recipe = self._job.recipe
+        if not self._is_evaluated:
+            result = self._evaluation()
+            self._note_masks()
+            if result["scores_cancel"] and recipe.may_have_sides:
+                finding = "The agents' returns add up to 0 in every episode"
+                raise UsageError(rivalry.asking_for_a_team(finding))
+            speed = ratio(self.steps, self._seconds) or 0.0
+            self._folder.write("result", result | {"steps": self.steps, "steps_per_second": speed})
+        if self._job.replay and not self._has_lost_weights and self._folder.replay() is None:
+            episodes = EpisodeSource(self._game, self._settings.greedy)
+            record(episodes, self._brain, recipe.seed, self.steps).save(self._job.out)
+
+    def _new_record(self) -> Record:
+        job, game = self._job, self._game
+        return Record(
+            **dict(Origin.of(job.recipe, job.fingerprint)),
+            format=FORMAT,
+            world_version=game.world.version,
+            spec=asdict(game.team.spec),
+            agent_layout=game.world.agent_layout,
+            rounds=game.team.method.exchanges,
+            earlier_steps=job.parent.steps if job.parent else 0,
+            packages=packages(),
+            command=job.recipe.command,
+        )
+
+    def _resumed(self, stored: Record) -> Record:
+        """The stored record, for the heedful that goes on with it. It must be of the same run."""
+        job, new = self._job, self._record
+        resuming.continued(job.out, stored, job.recipe, job.fingerprint)
+        facts = [
+            {"world version": each.world_version, "rounds of talk": each.rounds}
+            | {
+                "agents": each.agent_layout and each.agent_layout.agents
+                if stored.agent_layout
+                else None
+            }
+            for each in (stored, new)
+        ]
+        require_same(job.out, *facts)
+        parent = stored.fingerprint.parent if stored.fingerprint else None
+        kept: Any = {"earlier_steps": stored.earlier_steps, "given": stored.given}
+        kept["fingerprint"] = job.fingerprint.model_copy(update={"parent": parent})
+        return new.model_copy(update=kept)
+
+    def _note_masks(self) -> None:
+        """An environment may first put a mask in its infos at any time, and a policy must know."""
+        if (layout := self._game.world.agent_layout) != self._record.agent_layout:
+            self._record = self._record.model_copy(update={"agent_layout": layout})
+            self._folder.write_record(self._record)
+
+    def _scores(self, summary: Summary, state: TrainState) -> LogRow:
+        """Short episodes end first, so there is no score until every world has ended one."""
+        ended, worlds = Ended(*summary.finished[1:3]), self._settings.worlds
+        row = {"episodes": int(ended.episodes)}
+        if not self._has_scored:
+            firsts = jax.device_get(state.firsts)
+            self._has_scored = firsts.episodes >= worlds
+            if not self._has_scored:
+                return row | jax.tree.map(lambda total: None, ended.totals)
+            if ended.episodes < MANY_EPISODES * worlds:
+                ended = firsts
+        return row | jax.tree.map(lambda total: ratio(total, ended.episodes), ended.totals)
+
+    def _evaluation(self) -> dict[str, Any]:
+        return self._evaluate(self._brain, self._settings.eval_episodes, self._job.recipe.seed)
+
+    def _describe_fault(self, summary: Summary, steps: int) -> str:
+        kind, world, agent = summary.fault
+        cause = FAULTS[kind - 1]
+        if cause != FAULTS[-1]:
+            cause += f" for {self._game.world.agent_names[agent]} in world {world}"
+        kept = self._folder.steps
+        return (
+            f"Training stopped in the update that ended at step {steps:,}: {cause} was not finite."
+            + (f" The last good checkpoint, of step {kept:,}, is kept." if kept else "")
+        )
+
+
+def _terms(summary: Summary) -> LogRow:
+    terms: LogRow = {name: float(total / summary.updates) for name, total in summary.terms.items()}
+    if summary.manipulation is not None:
+        terms["attention_manipulation"] = ratio(*summary.manipulation)
+    return terms

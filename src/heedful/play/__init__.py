@@ -1,0 +1,1 @@
+"""A team playing in many environments at once."""

@@ -1,0 +1,1 @@
+"""A team of agents: their networks, the channel between them, and their one step."""

@@ -1,0 +1,1 @@
+"""What is asked of the XLA compiler, for speed alone."""
