@@ -4,11 +4,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import stdtrit
 
-Interval = list[float] | None
+from heedful.runs.findings import Interval
 
 
 def of_mean(samples: ArrayLike) -> Interval:
-    """None for a single sample."""
+    """Give the 95% interval of the samples' mean, or None if there are fewer than two."""
     values = np.asarray(samples, float)
     if len(values) < 2:
         return None
@@ -16,9 +16,10 @@ def of_mean(samples: ArrayLike) -> Interval:
 
 
 def of_difference(first: ArrayLike, second: ArrayLike) -> Interval:
-    """Of the difference between two means, by Welch's method.
+    """Give the 95% interval of the mean of `first` minus that of `second`, by Welch's method.
 
-    A lone `first` is taken to vary as much as the `second`. A lone `second` gives None.
+    If `first` has one sample, it is taken to vary as much as `second`. If `second` has only one,
+    there is no interval.
     """
     a, b = np.asarray(first, float), np.asarray(second, float)
     if len(b) < 2:
@@ -26,7 +27,9 @@ def of_difference(first: ArrayLike, second: ArrayLike) -> Interval:
     if len(a) == 1:
         return _around(a[0] - b.mean(), b.var(ddof=1) * (1 + 1 / len(b)), len(b) - 1)
     va, vb = a.var(ddof=1) / len(a), b.var(ddof=1) / len(b)
-    freedom = (va + vb) ** 2 / (va**2 / (len(a) - 1) + vb**2 / (len(b) - 1)) if va + vb else 1
+    freedom = 1.0  # any will do if nothing varies
+    if va + vb != 0:
+        freedom = (va + vb) ** 2 / (va**2 / (len(a) - 1) + vb**2 / (len(b) - 1))
     return _around(a.mean() - b.mean(), va + vb, freedom)
 
 

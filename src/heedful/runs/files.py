@@ -1,4 +1,4 @@
-"""Files that are whole or absent, in folders that have one writer."""
+"""Safe writing: a file is either whole or absent, and a folder has one writer at a time."""
 
 import json
 import os
@@ -18,6 +18,7 @@ RENAME_SECONDS = 5.0
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
+    """Write a file so that a reader, or a crash, finds either the old content or all the new."""
     partial = path.with_name(f"{path.name}.{os.getpid()}{PARTIAL}")
     try:
         with partial.open("wb") as file:
@@ -30,24 +31,31 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 
 def json_text(value: Any, **options: Any) -> str:
-    """As `json.dumps`, but always valid."""
+    """Turn a value into valid JSON, with null for NaN and infinity. `options` go to `dumps`."""
     return json.dumps(finite(value), **options)
 
 
 def finite(value: Any) -> Any:
-    """As JSON can hold it: a number that is not finite is None, and a set is a list."""
+    """Copy a value as JSON can hold it: NaN and infinity become None, and sets become lists."""
     return parse_json(json.dumps(value, default=list))
 
 
 def parse_json(text: str | bytes) -> Any:
+    """Parse JSON, reading the non-standard NaN and Infinity as None."""
     return json.loads(text, parse_constant=lambda word: None)
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write a value as indented JSON, atomically."""
     write_atomically(path, json_text(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file.
+
+    Raises:
+        UsageError: If it is not valid JSON.
+    """
     try:
         return parse_json(path.read_text(encoding="utf-8-sig"))
     except ValueError as error:
@@ -56,7 +64,15 @@ def read_json(path: Path) -> Any:
 
 @contextmanager
 def claimed(folder: Path, record: str) -> Iterator[None]:
-    """Be the only writer of a folder, which must be empty unless it holds the file `record`."""
+    """Lock a folder for writing, creating it if need be, and clear any half-written files.
+
+    Args:
+        folder: It must be empty, unless it holds `record`.
+        record: The name of the file that marks a folder as heedful's own, such as "run.json".
+
+    Raises:
+        UsageError: If the folder holds other files, or another command has locked it.
+    """
     if folder.exists() and not (folder / record).is_file():
         if not folder.is_dir():
             raise UsageError(f"{folder} is a file, not a folder.")
@@ -75,6 +91,11 @@ def claimed(folder: Path, record: str) -> Iterator[None]:
 
 
 def require_same(folder: Path, stored: dict[str, Any], wanted: dict[str, Any]) -> None:
+    """Refuse to go on in a folder that was made with other settings.
+
+    Raises:
+        UsageError: If `stored` and `wanted` differ. It lists the first differences.
+    """
     lines = [
         f"  {key}: {stored.get(key, 'not set')} there, {wanted.get(key, 'not set')} here"
         for key in stored | wanted

@@ -5,33 +5,50 @@ import json
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
 from heedful.runs.files import json_text, write_atomically
+from heedful.runs.findings import ReplayAbout
 from heedful.runs.threshold import LEAST_NATS, threshold
 
 FILE = "replay.safetensors"
 ARROWS_TO_EACH, FAINTEST_ARROW = 3, 0.1
 MOMENTS, STEPS_BETWEEN_MOMENTS = 5, 5
 LEAST_VISIBLE_CHANGE = 0.0125  # in a chance or a control, which the page rounds to 0.01
-ABOUT = {"agents", "width", "height", "layers", "outline", "trained_steps", "is_whole"}
-ARRAYS = {"score", "alive", "action", "policy"}
+REQUIRED_ARRAYS = {"score", "alive", "action", "policy"}
+
+
+class Moment(TypedDict):
+    """A step of a replay on which one message changed its receiver's policy a lot."""
+
+    step: int  # counted from 0
+    receiver: int  # an index into the agents
+    sender: int  # an index into the agents
+    nats: float  # the message's influence
 
 
 @dataclass(frozen=True)
 class Replay:
-    """docs/runs.md lists what the two hold."""
+    """One recorded episode, with all that the page and the GIF need to draw it.
 
-    about: dict[str, Any]
-    arrays: dict[str, np.ndarray]  # with steps on the first axis
+    Attributes:
+        about: What is the same on every step.
+        arrays: What changes, with steps on the first axis. There are always `score` (so far),
+            `alive`, `action`, `policy`, and `layer.N` for each layer's shapes. A team that talks
+            adds arrays of shape [steps, receivers, senders], such as `attention` and `influence`,
+            and `without`: each receiver's policy without its most influential sender.
+    """
+
+    about: ReplayAbout
+    arrays: dict[str, np.ndarray]
 
     @classmethod
     def of(cls, run: Path) -> "Replay | None":
-        """None if there is none. A damaged one is as good as none, since it can be made again."""
+        """Read the replay in a run's folder. It is None if absent or damaged."""
         try:
             arrays = safetensors.numpy.load((run / FILE).read_bytes())
             checksum = arrays.pop("checksum", None)
@@ -41,15 +58,14 @@ class Replay:
         except (SafetensorError, FileNotFoundError, KeyError, ValueError):
             return None
         # Release 0.1.0 wrote no checksum, so all that can be asked of its files is every part.
-        if not isinstance(about, dict) or about.pop("has_checksum", False) != (
-            checksum is not None
-        ):
+        has_checksum = checksum is not None
+        if not isinstance(about, dict) or about.pop("has_checksum", False) != has_checksum:
             return None
-        return cls(about, arrays) if _is_complete(about, arrays) else None
+        return cls(cast(ReplayAbout, about), arrays) if _is_complete(about, arrays) else None
 
     def save(self, run: Path) -> None:
-        """Store it in a run's folder."""
-        about = json_text(self.about | {"has_checksum": True}).encode()
+        """Store the replay in a run's folder, with a checksum."""
+        about = json_text({**self.about, "has_checksum": True}).encode()
         arrays = {name: np.ascontiguousarray(array) for name, array in self.arrays.items()}
         arrays["about"] = np.frombuffer(about, np.uint8)
         arrays["checksum"] = np.frombuffer(_checksum(arrays), np.uint8)
@@ -57,7 +73,7 @@ class Replay:
 
     @property
     def pictures(self) -> list[bytes]:
-        """The environment's own frames, as WebP."""
+        """The environment's own frame for each step, as WebP. It is empty if there are none."""
         if "pictures" not in self.arrays:
             return []
         each = np.split(self.arrays["pictures"], self.arrays["picture_ends"][:-1])
@@ -65,7 +81,11 @@ class Replay:
 
     @property
     def arrows(self) -> dict[str, np.ndarray]:
-        """By measure, how boldly to draw each edge, from 0 to 1. Most are 0, to keep it legible."""
+        """How boldly to draw each link, from 0 to 1, for attention and for influence.
+
+        Each array is [steps, receivers, senders]. Only the strongest few links to a receiver are
+        above 0, so that the picture stays legible.
+        """
         boldness: dict[str, np.ndarray] = {}
         for name in ("attention", "influence"):
             if name in self.arrays:
@@ -73,11 +93,11 @@ class Replay:
                 weights = values / self.top(name)
                 rank = np.argsort(np.argsort(-weights, axis=-1, kind="stable"), axis=-1)
                 is_drawn = (rank < ARROWS_TO_EACH) & (weights >= FAINTEST_ARROW)
-                boldness[name] = np.minimum(weights, 1) * is_drawn
+                boldness[name] = np.where(is_drawn, np.minimum(weights, 1), 0)
         return boldness
 
     def top(self, name: str) -> float:
-        """The value at which a measure's colours and arrows are boldest."""
+        """Give the value at which the colours and arrows of the array `name` are boldest."""
         if name != "influence":
             return 1.0
         each_step = self._visible.max((1, 2))
@@ -86,7 +106,7 @@ class Replay:
 
     @cached_property
     def noticeable(self) -> np.ndarray:
-        """The influence that is drawn and named, [steps, receivers, senders]. The rest is 0."""
+        """The influence worth drawing, [steps, receivers, senders], with 0 for the rest."""
         return np.where(self._visible > threshold(self.top("influence")), self._visible, 0)
 
     @cached_property
@@ -97,11 +117,11 @@ class Replay:
         return np.where((change >= LEAST_VISIBLE_CHANGE) & np.isfinite(nats), nats, 0)
 
     @property
-    def moments(self) -> list[dict[str, Any]]:
-        """The steps on which a message mattered most, with no two close together."""
+    def moments(self) -> list[Moment]:
+        """The steps on which a message mattered most, strongest first and well spaced out."""
         if "influence" not in self.arrays:
             return []
-        influence, found = self.noticeable, list[dict[str, Any]]()
+        influence, found = self.noticeable, list[Moment]()
         for step in np.argsort(-influence.max((1, 2)), kind="stable").tolist():
             nats = float(influence[step].max())
             if len(found) == MOMENTS or nats == 0:
@@ -120,8 +140,8 @@ def _checksum(arrays: dict[str, np.ndarray]) -> bytes:
 
 
 def _is_complete(about: dict[str, Any], arrays: dict[str, np.ndarray]) -> bool:
-    if not about.keys() >= ABOUT or not isinstance(about["layers"], list):
+    if not about.keys() >= ReplayAbout.__required_keys__ or not isinstance(about["layers"], list):
         return False
-    needed = ARRAYS | {f"layer.{index}" for index in range(len(about["layers"]))}
+    needed = REQUIRED_ARRAYS | {f"layer.{index}" for index in range(len(about["layers"]))}
     pairs = [("influence", "without"), ("pictures", "picture_ends")]
     return needed <= arrays.keys() and all((a in arrays) == (b in arrays) for a, b in pairs)

@@ -4,7 +4,7 @@ LEAST_NATS = 1e-3
 
 
 def threshold(top: float, untrained: float = 0.0) -> float:
-    """The nats that a link must exceed to count as moving its listener.
+    """Give the influence, in nats, that a link must exceed to count as moving its listener.
 
     Args:
         top: The influence of the strongest links, beside which a far weaker one means nothing.
