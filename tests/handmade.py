@@ -22,17 +22,26 @@ def strict_json(text):
 def result(score=1.0, **more):
     """With only the keys that release 0.1.0 wrote."""
     found = {"score": score, "score_std": 0.5, "episodes": 1200, "metrics": {}, "attention": None}
+    found["episode_steps"] = 20.0
     return found | {"bits_per_step": 8.0, "steps": 1000, "steps_per_second": 50.0} | more
 
 
 def audit(**more):
+    """The same findings as `old_audit`, with the keys that have been added since."""
+    newer = {"team": ["a", "b"], "is_silent": False, "method": "dial", "trained_steps": 1000}
+    return old_audit(**newer, code_differs=[], scores_cancel=False) | more
+
+
+def old_audit(**more):
     """Of release 0.1.0. `a` moves `b` by 0.23 nats, and `b` moves `a` by 0.0014."""
     free = {way: {"loss": 0.0, "ci": [0.0, 0.0]} for way in ("mute", "shuffle")}
     counts = [[0, 500], [500, 0]]
     return {
         "agents": ["a", "b"],
+        "episodes": 128,
         "score": 3.0,
         "influence": [[0, 0.0014], [0.23, 0]],
+        "mean_influence": 0.1157,
         "untrained_influence": 2e-8,
         "delayed_influence": None,
         "samples": {"linked": counts, "raised": counts},
@@ -62,7 +71,10 @@ def replay(steps=20, trained_steps=1000, **arrays):
 def log(steps, rows, /, **metrics):
     """Its score is a hundredth of the steps so far."""
     ends = [steps * (row + 1) // rows for row in range(rows)]
-    return [{"steps": end, "score": end / 100, "metrics": metrics} for end in ends]
+    return [
+        {"steps": end, "seconds": end / 50, "episodes": 10, "score": end / 100, "metrics": metrics}
+        for end in ends
+    ]
 
 
 def run(path, method="dial", seed=0, steps=1000, log=(), **findings):
@@ -75,6 +87,14 @@ def run(path, method="dial", seed=0, steps=1000, log=(), **findings):
     for name, finding in findings.items():
         (folder.path / f"{name}.json").write_text(json.dumps(finding))
     return folder
+
+
+def table_row(**more):
+    """A row of a comparison's table, with one finished seed."""
+    row = {"method": "dial", "label": None, "settings": {}, "runs": ["0/0"], "failures": []}
+    row |= {"score": 1.0, "ci": None, "seed_scores": [1.0], "score_std": 0.5, "episodes": 1200}
+    row |= {"agent_scores": {}, "scores_cancel": False, "metrics": {}, "seed_metrics": {}}
+    return row | {"bits_per_step": 8.0, "steps_per_second": 50.0} | more
 
 
 def comparison(rows, seeds=(0, 1)):

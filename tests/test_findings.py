@@ -14,11 +14,11 @@ from handmade import log, result, strict_json
 from heedful.report import (
     audits,
     charts,
-    findings,
     marl_eval,
     page,
     rebuild,
     tables,
+    tabulation,
     tensorboard,
     terminal,
 )
@@ -35,7 +35,7 @@ def csv_lines(table):
 
 def for_marl_eval(folder):
     """Its algorithms, which must meet the conditions of marl-eval's `DiagnoseData`."""
-    marl_eval.write(Path("m.json"), folder, findings.table_of(folder))
+    marl_eval.write(Path("m.json"), folder, tabulation.table_of(folder))
     algorithms = strict_json(Path("m.json").read_text())["heedful"]["w"]
     assert len({name.lower() for name in algorithms if "," not in name}) == len(algorithms)
     runs = [run for each in algorithms.values() for run in each.values()]
@@ -52,7 +52,7 @@ def test_a_table_keeps_small_scores_and_close_ones():
         for seed, score in enumerate(scores):
             each = {"a": score, "b": seed}
             handmade.run(f"{row}/{seed}", result=result(score, agent_scores=each))
-    table = findings.table_of(folder)
+    table = tabulation.table_of(folder)
     _, small, big, bigger = tables.grid(table)
     assert small[:4] == ["small", "0.000175", "0.000111 to 0.000239", "0.00017, 0.00018"]
     assert (big[1], bigger[1]) == ("5,000.01", "5,000.04")
@@ -66,7 +66,7 @@ def test_a_metric_takes_no_reserved_column_and_may_have_no_value():
     for seed, odd in enumerate([{"gap": None, "old": np.nan}, {"gap": 1.0, "old": 1.0}]):
         finished = result(9.0, metrics=metrics | odd)
         handmade.run(f"0/{seed}", log=log(1000, 2, **metrics, **odd), result=finished)
-    table = strict_json(json.dumps(findings.table_of(folder)))
+    table = strict_json(json.dumps(tabulation.table_of(folder)))
     for header, line in (tables.grid(table), csv_lines(table)):
         cells = dict(zip(header, line, strict=True))
         assert float(cells["score"]) == 9 and cells["gap"] == cells["old"] in ("", "-")
@@ -115,7 +115,7 @@ def test_a_failed_run_is_shown_with_its_cause(visit, capsys):
     for seed in (3, 4):
         Path(f"1/{seed}").mkdir(parents=True)
         Path(f"1/{seed}/failure.json").write_text('{"error": "Killed."}')
-    table = findings.table_of(folder)
+    table = tabulation.table_of(folder)
     assert table["rows"][0]["failures"] == [{"seed": 4, "error": "<b>NaN</b>\nin a reward"}]
     assert [line[-1] for line in csv_lines(table)] == ["failed_seeds", "4", "3 4"]
     terminal.show_table(table | {"out": "."})
@@ -130,12 +130,64 @@ def test_a_failed_run_is_shown_with_its_cause(visit, capsys):
 
 def test_labelled_rows_still_form_a_line_for_each_method():
     rows = [
-        {"method": "f", "settings": {"k": k}, "label": f"f k={k} #{n}", "score": n + k, "ci": None}
+        handmade.table_row(method="f", settings={"k": k}, label=f"f k={k} #{n}", score=n + k)
         for n in (10, 20)
         for k in (1, 2)
     ]
     lines = charts.against({"rows": rows}, "k").axes[0].containers
     assert sorted(list(line[0].get_ydata()) for line in lines) == [[11, 12], [21, 22]]
+
+
+@pytest.mark.parametrize(("method", "speed"), [("scripted", 0.0), ("random", 50.0)])
+def test_the_grey_baseline_is_the_row_that_never_trained(method, speed):
+    rows = [handmade.table_row(method=method, steps_per_second=speed)]
+    rows.append(handmade.table_row(settings={"k": 1}))
+    level = charts.against({"rows": rows}, "k").axes[0].lines[-1]
+    assert level.get_label() == method and (level.get_color() == "grey") == (speed == 0)
+
+
+@pytest.mark.parametrize(("method", "is_silent"), [("il", True), ("random", True), ("dial", False)])
+def test_an_old_audit_is_read_with_the_keys_that_it_lacks(method, is_silent):
+    run = handmade.run("run", method, audit=handmade.old_audit(), result=result())
+    assert run.audit() == handmade.audit(method=method, is_silent=is_silent, trained_steps=None)
+    run.write_audit(newer := handmade.audit(method=method, is_silent=not is_silent))
+    assert run.audit() == newer
+
+
+def test_a_result_and_a_log_are_read_as_they_were_written():
+    evaluated = {"own_loss": 0.5, "eval": result(score=None)}
+    rows = [row | evaluated for row in log(1000, 2)]
+    run = handmade.run("run", log=rows, result=result(3, from_a_later_release=1))
+    assert json.dumps(run.log()) == json.dumps(rows)
+    assert json.dumps(run.result()) == run.result_file.read_text()
+
+
+def test_a_page_says_if_its_run_was_stopped_early(visit):
+    run = handmade.run("run", steps=400, result=result(steps=400, stopped_early=True))
+    text = visit(page.write(run.path)).inner_text("#results")
+    assert "Stopped early." in text and "400 of 1,000 steps" in text and "Unfinished" not in text
+    run.write_result(result())
+    assert "Stopped early" not in page.write(run.path).read_text()
+
+
+def test_a_comparison_opens_beside_the_team_that_was_trained_in_silence(visit):
+    labels = ["untrained", "il that talks", "quiet", "last"]
+    folder = handmade.comparison([{"label": label} for label in labels], seeds=[0])
+    talk = {"arrived": np.ones((20, 2, 2), bool)}
+    for row, (steps, arrays) in enumerate([(0, {}), (1000, talk), (1000, {}), (1000, talk)]):
+        run = handmade.run(f"{row}/0", steps=steps, result=result(steps=steps))
+        handmade.replay(trained_steps=steps, **arrays).save(run.path)
+    chosen = visit(page.write(folder)).locator(".method option:checked")
+    assert chosen.all_text_contents() == ["last", "quiet"]
+
+
+@pytest.mark.parametrize(("controls", "cells"), [(0, ["50%", "50%"]), (1, ["50%", "0.50"])])
+def test_only_a_control_is_shown_as_one_whatever_the_actions_are_called(visit, controls, cells):
+    run, replay = handmade.run("run", result=result()), handmade.replay()
+    spec = handmade.RECORD["spec"] | {"controls": controls}
+    (run.path / "run.json").write_text(json.dumps(handmade.RECORD | {"spec": spec}))
+    Replay(replay.about | {"outline": ["control tower", "turn"]}, replay.arrays).save(run.path)
+    assert visit(page.write(run.path)).locator(".choice td").all_inner_texts() == cells
 
 
 @pytest.mark.parametrize(
@@ -150,7 +202,7 @@ def test_labelled_rows_still_form_a_line_for_each_method():
     ],
 )
 def test_an_audit_is_final_only_at_a_finished_runs_last_step(steps, is_finished, older, title):
-    audit = handmade.audit(trained_steps=steps) if steps else handmade.audit()
+    audit = handmade.audit(trained_steps=steps) if steps else handmade.old_audit()
     run = handmade.run("run", audit=audit, result=result())
     os.utime(run.path / f"{older}.json", (0, 0))
     if not is_finished:
@@ -255,4 +307,5 @@ def test_tensorboard_replaces_only_its_own_events():
         values = events.Event.FromString(rest[12:end]).summary.value
         scalars |= {value.tag: value.simple_value for value in values}
         rest = rest[end + 4 :]
+    assert (scalars.pop("seconds"), scalars.pop("episodes")) == (20, 10)
     assert scalars == {"score": 10, "metrics/score": -4, "metrics/steps": 3}

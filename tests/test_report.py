@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import handmade
 import jax
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from probes import QUIET, SMALL, Secret, lively, team_of
 import heedful
 from heedful.config import registry
 from heedful.env.base import make_key
-from heedful.evaluation.audit_player import Stage
+from heedful.evaluation.audit_player import AuditPlayer
 from heedful.evaluation.episodes import EpisodeSource
 from heedful.evaluation.recording import record
 from heedful.play.game import Game
@@ -107,7 +108,7 @@ def test_a_phone_needs_no_sideways_scrolling(run, visit):
 def test_the_recorded_other_choice_is_that_under_a_muted_link():
     team = team_of(Secret(), "symbol")
     episodes, brain = EpisodeSource(Game(Secret(), team), greedy=False), lively(team)
-    arrays, stage = record(episodes, brain, 0, 0).arrays, Stage(episodes, seed=0)
+    arrays, stage = record(episodes, brain, 0, 0).arrays, AuditPlayer(episodes, seed=0)
     position, _ = stage.step(brain, next(stage.starts(1)))
     muted = np.zeros_like(stage.untouched.muted)
     muted[:, 2, arrays["influence"][1, 2].argmax()] = True
@@ -203,8 +204,8 @@ def test_an_unfinished_run_gets_a_report_and_a_current_one_loads_no_jax(run, vis
 
 
 def test_latex_keeps_text_as_text():
-    row = {"method": r"\input{x}_1%", "settings": {}, "score": -1.5, "ci": [-2, 3]}
-    row |= {"metrics": {}, "bits_per_step": 0, "seed_scores": [-2, -1]}
+    row = handmade.table_row(method=r"\input{x}_1%", score=-1.5, ci=[-2, 3])
+    row |= {"bits_per_step": 0, "seed_scores": [-2, -1]}
     tables.write_latex(Path("t.tex"), {"rows": [row], "seeds": [0, 1]})
     line = r"\textbackslash{}input\{x\}\_1\% & $-$1.5 & $-$2 to 3 & $-$2, $-$1 & 0 \\"
     assert Path("t.tex").read_text().splitlines()[4] == line

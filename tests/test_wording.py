@@ -65,6 +65,12 @@ def test_a_metric_replaces_no_line_in_the_terminal(shown):
     ]
 
 
+def test_the_terminal_says_if_a_run_was_stopped_early(shown):
+    assert shown(handmade.result())["trained"] == "1,000 steps at 50 a second"
+    stopped = shown(handmade.result(steps=400, stopped_early=True))
+    assert stopped["trained"] == "400 steps at 50 a second, stopped early by a callback"
+
+
 def test_agent_scores_are_shown_where_they_tell_something(shown):
     def line(score, each):
         return shown(handmade.result(score, agent_scores=each)).get("agent scores")
@@ -109,11 +115,10 @@ def test_the_goal_sentence_describes_one_pair():
     assert "b pursues a's goal" in verdict(goals=goals, samples=samples)
 
 
-@pytest.mark.parametrize("silent", [{"method": "il"}, {"method": "random"}, {"is_silent": True}])
-def test_a_silent_team_gets_no_verdict_on_talking(silent):
-    assert "silence is unknown" in verdict(method="dial")
+def test_a_silent_team_gets_no_verdict_on_talking():
+    assert "silence is unknown" in verdict()
     for benefit in (None, BENEFIT):
-        text = verdict(**silent, benefit=benefit)
+        text = verdict(is_silent=True, benefit=benefit)
         assert text == "This team is silent, so it has no messages to audit."
 
 

@@ -1,8 +1,8 @@
 """A replay as an animated GIF, drawn from the same shapes and arrows as the page."""
 
 import io
+import math
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 from PIL import Image, ImageColor, ImageDraw, ImageFont
@@ -22,9 +22,11 @@ CORNERS = {
 
 
 def animated(replay: Replay, most_frames: int | None = None) -> bytes:
+    """Draw a replay as the content of a looping GIF, of its first `most_frames` steps or all."""
     frames = list(_frames(replay, most_frames))
     # One palette for all frames, which keeps them from flickering and the file small.
-    sample = Image.fromarray(np.concatenate([*map(np.asarray, frames[:: -(-len(frames) // 12)])]))
+    stride = math.ceil(len(frames) / 12)
+    sample = Image.fromarray(np.concatenate([*map(np.asarray, frames[::stride])]))
     palette = sample.quantize(256 if replay.pictures else COLOURS, Image.Quantize.FASTOCTREE)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
     pause = int(np.clip(SHORTEST_MILLISECONDS / len(frames), FRAME_MILLISECONDS, 500))
@@ -55,19 +57,22 @@ def _drawn(replay: Replay, step: int, arrows: np.ndarray | None) -> Image.Image:
     pen = ImageDraw.Draw(image, "RGBA")
     layers = [arrays[f"layer.{index}"][step] * unit for index in range(len(about["layers"]))]
     for layer, things in zip(about["layers"], layers, strict=True):
-        for thing in things[things[:, -1] > 0] if layer["seen_by"] is None else ():
-            _shape(pen, layer["form"], layer["colour"], thing)
+        if layer["seen_by"] is None:
+            for thing in things[things[:, -1] > 0]:
+                _shape(pen, layer["form"], layer["colour"], thing)
     agents = layers[-1]
-    for agent in np.flatnonzero(arrays["raised"][step]) if "raised" in arrays else ():
-        x, y, size = agents[agent]
-        pen.circle((x, y), 1.5 * size, outline=scene.VERMILION, width=3 * OVERSAMPLING)
-    for receiver, sender in np.argwhere(arrows) if arrows is not None else ():
-        _arrow(pen, agents[sender], agents[receiver], arrows[receiver, sender])  # type: ignore[index]
+    if "raised" in arrays:
+        for agent in np.flatnonzero(arrays["raised"][step]):
+            x, y, size = agents[agent]
+            pen.circle((x, y), 1.5 * size, outline=scene.VERMILION, width=3 * OVERSAMPLING)
+    if arrows is not None:
+        for receiver, sender in np.argwhere(arrows):
+            _arrow(pen, agents[sender], agents[receiver], arrows[receiver, sender])
     pen.rectangle((0, 0, image.width - 1, image.height - 1), outline=scene.GREY, width=OVERSAMPLING)
     return image.reduce(OVERSAMPLING)
 
 
-def _shape(pen: ImageDraw.ImageDraw, form: str, colour: Any, thing: np.ndarray) -> None:
+def _shape(pen: ImageDraw.ImageDraw, form: str, colour: str, thing: np.ndarray) -> None:
     at, size = thing[:-1], float(thing[-1])
     if form == "line":
         pen.line(at.tolist(), colour, max(round(2 * size), 1))
@@ -85,6 +90,6 @@ def _arrow(pen: ImageDraw.ImageDraw, sender: np.ndarray, receiver: np.ndarray, b
     across = np.array([-along[1], along[0]]) * OVERSAMPLING
     tail, tip = sender[:2] + along * sender[2], receiver[:2] - along * receiver[2]
     neck = tip - along * 6 * OVERSAMPLING
-    ink = (*ImageColor.getrgb(scene.BLACK), round(255 * (0.25 + 0.6 * bold)))
-    pen.line([*tail, *neck], ink, round((0.6 + bold) * OVERSAMPLING))
-    pen.polygon([*tip, *(neck + 3 * across), *(neck - 3 * across)], ink)
+    colour = (*ImageColor.getrgb(scene.BLACK), round(255 * (0.25 + 0.6 * bold)))
+    pen.line([*tail, *neck], colour, round((0.6 + bold) * OVERSAMPLING))
+    pen.polygon([*tip, *(neck + 3 * across), *(neck - 3 * across)], colour)

@@ -11,32 +11,37 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from heedful.report import names, stages
-from heedful.report.tables import Table, label
+from heedful.report import names
+from heedful.report.tables import label
 from heedful.runs.files import write_json
+from heedful.runs.findings import ComparisonTable, LogRow
 from heedful.runs.folder import RunFolder
 
-Point = dict[str, Any]  # a "score" and "metrics", at some "steps"
+
+class _Point(NamedTuple):
+    steps: int
+    score: float
+    metrics: dict[str, float | None]
 
 
 class _Run(NamedTuple):
-    points: list[Point]
-    result: Point
+    points: list[_Point]
+    result: _Point
 
 
-def write(path: Path, folder: Path, table: Table) -> None:
-    """Write as much of a comparison's finished runs as they all have in common."""
+def write(path: Path, folder: Path, table: ComparisonTable) -> None:
+    """Write a file for marl-eval, with all that a comparison's finished runs have in common."""
     rows = _same_runs(_finished(folder, table))
     every = [run for runs in rows.values() for run in runs.values()]
     aligned = _same_steps([run.points for run in every]) if every else []
     metrics = _same_metrics([*(p for each in aligned for p in each), *(r.result for r in every)])
 
-    def lists(point: Point) -> dict[str, list[float]]:
-        own = {title: [point["metrics"][name]] for name, title in metrics.items()}
-        return own | {"return": [point["score"]]}
+    def lists(point: _Point) -> dict[str, list[float | None]]:
+        own = {title: [point.metrics[name]] for name, title in metrics.items()}
+        return own | {"return": [point.score]}
 
-    def steps(points: list[Point], result: Point) -> dict[str, Any]:
-        each = {f"step_{n}": {"step_count": p["steps"]} | lists(p) for n, p in enumerate(points, 1)}
+    def steps(points: list[_Point], result: _Point) -> dict[str, Any]:
+        each = {f"step_{n}": {"step_count": p.steps} | lists(p) for n, p in enumerate(points, 1)}
         return each | {"absolute_metrics": lists(result)}
 
     in_turn = iter(aligned)
@@ -47,27 +52,36 @@ def write(path: Path, folder: Path, table: Table) -> None:
     write_json(path, {"heedful": {table["world"]: algorithms}})
 
 
-def _finished(folder: Path, table: Table) -> dict[str, dict[int, _Run]]:
+def _finished(folder: Path, table: ComparisonTable) -> dict[str, dict[int, _Run]]:
     """By row and seed, the runs that have both a result and a curve."""
     titles = _unique(label(row).replace(",", ";") for row in table["rows"])
     found = []
     for title, row in zip(titles, table["rows"], strict=True):
         for seed, path in zip(table["seeds"], row["runs"], strict=True):
             run = RunFolder(folder / path)
-            if (result := stages.result(run)) and (log := run.log()):
+            if (result := run.final_result()) and (log := run.log()):
                 found.append((title, seed, log, result))
     is_evaluated = all(any("eval" in line for line in log) for _, _, log, _ in found)
     rows: dict[str, dict[int, _Run]] = {}
     for title, seed, log, result in found:
-        if is_evaluated:
-            log = [line["eval"] | {"steps": line["steps"]} for line in log if "eval" in line]
-        if points := [line for line in log if line["score"] is not None]:
-            rows.setdefault(title, {})[seed] = _Run(points, result)
+        if points := _points(log, is_evaluated):
+            final = _Point(result["steps"], result["score"], result["metrics"])
+            rows.setdefault(title, {})[seed] = _Run(points, final)
     return rows
 
 
+def _points(log: list[LogRow], is_evaluated: bool) -> list[_Point]:
+    """A run's curve: from its evaluations, or else from its training episodes."""
+    points = []
+    for line in log:
+        source = line.get("eval") if is_evaluated else line
+        if source is not None and source["score"] is not None:
+            points.append(_Point(line["steps"], source["score"], source["metrics"]))
+    return points
+
+
 def _same_runs(rows: dict[str, dict[int, _Run]]) -> dict[str, dict[str, _Run]]:
-    """As many runs in each row as the poorest has, named by their seeds if those are the same."""
+    """Equally many runs in each row, named by their seeds if those are the same in every row."""
     fewest: dict[int, _Run] = min(rows.values(), key=len, default={})
     if all(fewest.keys() <= runs.keys() for runs in rows.values()):
         return {title: {f"seed_{s}": runs[s] for s in fewest} for title, runs in rows.items()}
@@ -77,9 +91,9 @@ def _same_runs(rows: dict[str, dict[int, _Run]]) -> dict[str, dict[str, _Run]]:
     }
 
 
-def _same_steps(curves: list[list[Point]]) -> list[list[Point]]:
+def _same_steps(curves: list[list[_Point]]) -> list[list[_Point]]:
     """Each curve's points nearest to the sparsest one's, over the steps that all of them span."""
-    steps = [np.array([point["steps"] for point in curve]) for curve in curves]
+    steps = [np.array([point.steps for point in curve]) for curve in curves]
 
     def nearest(own: np.ndarray, step: int) -> int:
         return int(np.abs(own - step).argmin())
@@ -95,9 +109,9 @@ def _same_steps(curves: list[list[Point]]) -> list[list[Point]]:
     return [[curve[indices[run]] for indices in chosen] for run, curve in enumerate(curves)]
 
 
-def _same_metrics(points: list[Point]) -> dict[str, str]:
+def _same_metrics(points: list[_Point]) -> dict[str, str]:
     """The title of each metric that has a value at every point."""
-    each = [point["metrics"] or {} for point in points] or [{}]
+    each = [point.metrics for point in points] or [{}]
     shared = [name for name in each[0] if all(own.get(name) is not None for own in each)]
     # marl-eval adds these beside each metric.
     derived = {

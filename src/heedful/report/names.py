@@ -14,14 +14,14 @@ RESERVED = re.compile(
 
 
 def is_reserved(name: str) -> bool:
-    """Whether heedful itself shows something under this name."""
+    """Tell whether heedful itself shows something under this name."""
     return RESERVED.fullmatch(name.strip()) is not None
 
 
 def of_metrics(
     names: Iterable[str], is_taken: Callable[[str], bool] = is_reserved
 ) -> dict[str, str]:
-    """The title of each metric: its name or, where that is taken, "metrics." and its name."""
+    """Give each metric a title: its own name or, if that `is_taken`, "metrics." and its name."""
     titles = {name: name for name in names}
     for name in filter(is_taken, list(titles)):
         title = PREFIX + name

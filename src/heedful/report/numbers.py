@@ -13,7 +13,12 @@ LARGEST_PLAIN = 1e15
 
 
 def number(value: float | None, gap: float = math.inf) -> str:
-    """Three digits, or one decimal from 10 up, and more if a difference of `gap` needs them."""
+    """Format a number to three digits, or to one decimal from 10 up.
+
+    Args:
+        value: It reads as "-" if it is None or not finite.
+        gap: A difference that must stay visible, for which digits are added.
+    """
     if value is None or not math.isfinite(value):
         return MISSING
     if value == 0:
@@ -27,7 +32,7 @@ def number(value: float | None, gap: float = math.inf) -> str:
 
 
 def gaps(values: Iterable[float | None]) -> list[float]:
-    """How far each value is from the nearest that differs from it: a `gap` for `number`."""
+    """Measure how far each value is from the nearest different one, as a `gap` for `number`."""
     given = [math.nan if value is None else value for value in values]
     known = [-math.inf, *sorted(filter(math.isfinite, given)), math.inf]
 
@@ -41,36 +46,36 @@ def gaps(values: Iterable[float | None]) -> list[float]:
 
 
 def numbers(values: Sequence[float | None]) -> list[str]:
-    """Values that are read side by side, each with the digits that tell it from the others."""
+    """Format values that are read side by side, with the digits that tell them apart."""
     return list(map(number, values, gaps(values)))
 
 
 def width(ends: Sequence[float] | None) -> float:
-    """An interval's `gap` for `number`."""
+    """Measure an interval, as a `gap` for `number`. It is infinite if the ends do not differ."""
     return min(gaps(ends or ()), default=math.inf)
 
 
 def interval(ends: Sequence[float] | None, gap: float = math.inf) -> str:
-    """Such as "1.5 to 2.25"."""
+    """Format an interval, such as "1.5 to 2.25", with the digits that tell its ends apart."""
     if not ends:
         return MISSING
     return " to ".join(number(end, min(gap, width(ends))) for end in ends)
 
 
 def nats(value: float | None) -> str:
-    """A divergence or an entropy, to two digits. Rounding noise reads as 0."""
+    """Format a divergence or an entropy to two digits. Rounding noise reads as 0."""
     if value is None:
         return MISSING
     return "0" if abs(value) < NOISE_NATS else number(float(f"{value:.2g}"))
 
 
 def running_totals(totals: np.ndarray) -> list[str]:
-    """A float32 sum, step by step. What rounding leaves when rewards cancel reads as 0."""
+    """Format each step of a float32 running sum. What is left when rewards cancel reads as 0."""
     sizes = np.abs(totals)
     is_noise = sizes < 1e-6 * np.maximum.accumulate(np.nan_to_num(sizes))
     return [number(total) for total in np.where(is_noise, 0, totals).tolist()]
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 link" or "2,000 links"."""
+    """Format a count with its noun, such as "1 link" or "2,000 links"."""
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"

@@ -1,35 +1,40 @@
 """`report.html`: one file that needs no network. Its charts and table are also saved for papers."""
 
-import base64
 import html
-import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jinja2
-import numpy as np
 
-from heedful.report import audits, findings, numbers, scores, stages, tables, verdict
-from heedful.report.tables import Table, label
+from heedful.report import audits, numbers, packing, scores, tables, tabulation
+from heedful.report.tables import label
 from heedful.runs.files import finite, write_atomically
+from heedful.runs.findings import ComparisonTable
 from heedful.runs.folder import COMPARISON, RECORD, RunFolder
 from heedful.runs.replays import Replay
 
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 FILE = "report.html"
 MOST_REPLAYS = 8
-EXACT = ("score", "action", "influence")
-MOST_NUMBERED = 12  # an agent's observed values, which are only coloured if there are more
 
 
 class Chart(NamedTuple):
-    name: str
+    """A figure, with what the page and the charts' folder call it."""
+
+    name: str  # of its file, without a suffix
     title: str
-    figure: Any
+    figure: "Figure"
+    is_summary: bool = False  # whether a comparison also keeps it as a PNG beside its table
 
 
-def replayed(folder: Path, table: Table) -> dict[str, Path]:
-    """The runs whose episodes a page shows, by label: first seeds, so that all start alike."""
+def runs_to_replay(folder: Path, table: ComparisonTable) -> dict[str, Path]:
+    """Choose the runs whose episodes a page shows, by their rows' labels.
+
+    Each is its row's first seed, so that all the episodes start alike.
+    """
     return {label(row): folder / row["runs"][0] for row in table["rows"][-MOST_REPLAYS:]}
 
 
@@ -37,9 +42,9 @@ def write(folder: Path) -> Path:
     """Write the page of a run or a comparison, from whatever its folder holds so far."""
     from heedful.report import charts  # Matplotlib is slow to import, and workers never need it
 
-    table = findings.table_of(folder)
+    table = tabulation.table_of(folder)
     runs = [(row, RunFolder(folder / run)) for row in table["rows"] for run in row["runs"]]
-    runs = [(row, run) for row, run in runs if (run.path / RECORD).is_file()]
+    runs = [(row, run) for row, run in runs if run.has_record]
     is_run = (folder / RECORD).is_file()
     audited = {
         f"{label(row)}, seed {run.record().seed}": audit
@@ -48,15 +53,15 @@ def write(folder: Path) -> Path:
     }
     (folder / "charts").mkdir(exist_ok=True)
     pictures = []
-    for name, title, figure in _charts(folder, table, audited):
+    for name, title, figure, is_summary in _charts(folder, table, audited):
         write_atomically(folder / "charts" / f"{name}.pdf", charts.saved(figure, "pdf"))
-        pictures.append((title, _url(charts.saved(figure, "svg"), "image/svg+xml")))
-        if name == "curves" and not is_run:
-            write_atomically(folder / "curves.png", charts.saved(figure, "png"))
+        pictures.append((title, packing.data_url(charts.saved(figure, "svg"), "image/svg+xml")))
+        if is_summary and not is_run:
+            write_atomically(folder / f"{name}.png", charts.saved(figure, "png"))
     tables.write_latex(folder / "table.tex", table)
     replays = [
-        _packed(name, replay, stages.of_step(RunFolder(run), replay.about["trained_steps"]))
-        for name, run in replayed(folder, table).items()
+        packing.packed(name, replay, RunFolder(run))
+        for name, run in runs_to_replay(folder, table).items()
         if (replay := Replay.of(run))
     ]
     record = runs[0][1].record() if runs else None
@@ -68,7 +73,10 @@ def write(folder: Path) -> Path:
         progress={
             run.path.relative_to(folder): _progress(run)
             for _, run in runs
-            if not stages.result(run) and not stages.failure(run)
+            if not run.final_result() and not run.failure()
+        },
+        early_stops={
+            run.path.relative_to(folder): text for _, run in runs if (text := _early_stop(run))
         },
         is_finished=all(
             row["seed_scores"].count(None) <= len(row["failures"]) for row in table["rows"]
@@ -88,21 +96,23 @@ def write(folder: Path) -> Path:
 
 
 def framed(folder: Path) -> str:
-    """The page for a notebook, in a frame that keeps its styles and keys to itself."""
+    """Wrap a folder's page for a notebook, in a frame that keeps its styles and keys to itself."""
     page = (folder / FILE if (folder / FILE).exists() else write(folder)).read_text("utf-8")
     style = "width:100%;height:760px;border:0"
     return f'<iframe sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
-def _charts(folder: Path, table: Table, audited: dict[str, audits.Stored]) -> Iterator[Chart]:
+def _charts(
+    folder: Path, table: ComparisonTable, audited: dict[str, audits.StoredAudit]
+) -> Iterator[Chart]:
     from heedful.report import charts
 
     if figure := charts.curves(folder, table, "score"):
-        yield Chart("curves", "Learning curves", figure)
+        yield Chart("curves", "Learning curves", figure, is_summary=True)
     if figure := charts.curves(folder, table, "attention_manipulation"):
         yield Chart("attention-manipulation", "Attention manipulation in training", figure)
     for name, (audit, _, stage) in audited.items():
-        if verdict.is_silent(audit):
+        if audit["is_silent"]:
             continue
         suffix = f"-{tables.file_name(name)}" if (folder / COMPARISON).is_file() else ""
         figures = [("influence", "Who moves whom", charts.influence(audit))]
@@ -124,33 +134,8 @@ def _progress(run: RunFolder) -> str:
     return f"{log[-1]['steps'] if log else 0:,} of {total:,} steps{latest}"
 
 
-def _packed(name: str, replay: Replay, stage: stages.Stage) -> dict[str, Any]:
-    arrays = {key: array for key, array in replay.arrays.items() if not key.startswith("picture")}
-    arrays |= {f"arrows.{key}": boldness for key, boldness in replay.arrows.items()}
-    if "influence" in arrays:
-        arrays["influence"] = replay.noticeable
-    return replay.about | {
-        "name": name,
-        "stage": stage.title,
-        "doubt": stage.doubt,
-        "scores": numbers.running_totals(arrays["score"]),
-        "moments": replay.moments,
-        "tops": {key: replay.top(key) for key in replay.arrows},
-        "pictures": [_url(picture, "image/webp") for picture in replay.pictures],
-        "arrays": {key: _deflated(key, array) for key, array in arrays.items()},
-    }
-
-
-def _deflated(name: str, array: np.ndarray) -> dict[str, Any]:
-    is_double = name == "observation" and array.dtype == np.float64
-    is_numbered = name == "observation" and array.shape[-1] <= MOST_NUMBERED
-    values = array.astype("<f8" if is_double else "<f4")
-    if not (is_double or is_numbered or name in EXACT):
-        # Three digits are all that a screen shows, and zeros compress.
-        values = (values.view("<u4") + 0x1000) & 0xFFFFE000
-    data = base64.b64encode(zlib.compress(values.tobytes())).decode()
-    return {"shape": array.shape, "is_double": is_double, "data": data}
-
-
-def _url(content: bytes, kind: str) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+def _early_stop(run: RunFolder) -> str | None:
+    result = run.final_result()
+    if result is None or not result.get("stopped_early"):
+        return None
+    return f"{result['steps']:,} of {run.record().settings.train.steps:,} steps"

@@ -2,9 +2,9 @@
 
 import math
 import statistics
-from typing import Any
 
 from heedful.report.numbers import numbers
+from heedful.runs.findings import Evaluation, TableRow
 
 MOST_LISTED = 8
 CANCEL = (
@@ -13,15 +13,14 @@ CANCEL = (
 )
 
 
-def shown(result: dict[str, Any], key: str = "score") -> float | None:
-    """The score of a result or a row, or its spread, without the rounding left by a zero sum."""
-    value = result.get(key)
-    return 0.0 if value and result.get("scores_cancel") else value
+def shown(value: float | None, source: Evaluation | TableRow) -> float | None:
+    """Give a score or its spread for display: exactly 0 if the returns in its `source` cancel."""
+    return 0.0 if value and source.get("scores_cancel") else value
 
 
-def by_agent(result: dict[str, Any]) -> str | None:
-    """Each agent's score in a line, or None if all just have an equal share of the team's."""
-    scores = {k: v for k, v in (result.get("agent_scores") or {}).items() if v is not None}
+def by_agent(result: Evaluation | TableRow) -> str | None:
+    """Describe the agents' scores in a line, or give None if each has an equal share."""
+    scores = {k: v for k, v in result.get("agent_scores", {}).items() if v is not None}
     if not scores or result["score"] is None:
         return None
     share = result["score"] / len(scores)

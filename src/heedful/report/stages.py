@@ -1,11 +1,10 @@
 """How far a run has come, and so whether its audit and its replay show the final team."""
 
-from typing import Any, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
-from heedful.runs.files import FAILURE
+from heedful.runs.findings import Audit
 from heedful.runs.folder import RunFolder
-
-UNKNOWN_CAUSE = "The cause was not recorded."
 
 
 class Stage(NamedTuple):
@@ -16,45 +15,35 @@ class Stage(NamedTuple):
 
     @property
     def title(self) -> str:
+        """The stage as a phrase for a heading, such as "at training step 400, not final"."""
         when = "at an unknown step" if self.steps is None else f"at training step {self.steps:,}"
         return f"{when}, not final" if self.doubt else when
 
 
-def failure(run: RunFolder) -> str | None:
-    """Why a run failed, if it did and has not been tried again."""
-    if not (run.path / FAILURE).is_file():
-        return None
-    return str((run.read("failure") or {}).get("error") or "").strip() or UNKNOWN_CAUSE
-
-
-def result(run: RunFolder) -> dict[str, Any] | None:
-    """A run's result, or None if it is unfinished or has failed."""
-    return None if failure(run) else run.read("result")
-
-
 def of_step(run: RunFolder, steps: int | None) -> Stage:
-    """The stage of something that was made from the weights at `steps`."""
-    finished = result(run)
+    """Find the stage of something made from a run's weights at `steps`, or at an unknown step."""
+    finished = run.final_result()
     if steps is None:
         return Stage(None, "training may have gone on since")
     # The result also counts, since a finished run's checkpoints can be deleted.
-    latest = max(run.steps, finished.get("steps", 0) if finished else 0)
+    latest = max(run.steps, finished["steps"] if finished else 0)
     if steps != latest and (latest or finished):
         return Stage(steps, f"the run was unfinished, and is now at step {latest:,}")
     if finished is None:
-        return Stage(steps, "the run failed" if failure(run) else "the run is unfinished")
+        return Stage(steps, "the run failed" if run.failure() else "the run is unfinished")
     return Stage(steps, None)
 
 
-def of_audit(run: RunFolder, audit: dict[str, Any]) -> Stage:
-    """An audit that names no step is of the final one if it was written after the result."""
-    steps, finished = audit.get("trained_steps"), result(run)
-    if steps is None and finished and _age(run, "audit") <= _age(run, "result"):
-        steps = finished.get("steps", run.steps)
-    return of_step(run, steps if isinstance(steps, int) else None)
+def of_audit(run: RunFolder, audit: Audit) -> Stage:
+    """Find the stage at which a run's stored audit was made.
+
+    One by release 0.1.0 names no step. It counts as final if it was written after the result.
+    """
+    steps, finished = audit["trained_steps"], run.final_result()
+    if steps is None and finished and _written_at(run.audit_file) >= _written_at(run.result_file):
+        steps = finished["steps"]
+    return of_step(run, steps)
 
 
-def _age(run: RunFolder, finding: str) -> float:
-    """Only for comparing. A file that is not there is older than any."""
-    file = run.path / f"{finding}.json"
-    return -file.stat().st_mtime_ns if file.exists() else float("inf")
+def _written_at(file: Path) -> int:
+    return file.stat().st_mtime_ns

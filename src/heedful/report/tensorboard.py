@@ -1,18 +1,25 @@
 """A run's log as TensorBoard events."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from heedful.runs.findings import LogRow
 from heedful.runs.folder import RunFolder
 
 SUFFIX = ".heedful"  # tells our event files from any that a user keeps beside them
 
 
 @contextmanager
-def writer(folder: RunFolder, wanted: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives a function that adds a row. The log so far is written anew, so no row is repeated."""
+def writer(folder: RunFolder, wanted: bool) -> Iterator[Callable[[LogRow], None]]:
+    """Mirror a run's log as TensorBoard events, if that is `wanted`.
+
+    The log so far replaces heedful's earlier events, so that resuming repeats no row.
+
+    Yields:
+        A function that adds a row. It does nothing unless `wanted`.
+    """
     if not wanted:
         yield lambda row: None
         return
@@ -23,7 +30,7 @@ def writer(folder: RunFolder, wanted: bool) -> Iterator[Callable[[dict[str, Any]
         earlier.unlink()
     with SummaryWriter(str(place), flush_secs=5, filename_suffix=SUFFIX) as events:
 
-        def add(row: dict[str, Any]) -> None:
+        def add(row: LogRow) -> None:
             for name, value in _scalars(row):
                 events.add_scalar(name, value, row["steps"])
 
@@ -32,7 +39,7 @@ def writer(folder: RunFolder, wanted: bool) -> Iterator[Callable[[dict[str, Any]
         yield add
 
 
-def _scalars(row: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+def _scalars(row: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
     for name, value in row.items():
         if isinstance(value, dict):
             yield from _scalars(value, f"{prefix}{name}/")

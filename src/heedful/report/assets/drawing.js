@@ -144,7 +144,7 @@ function drawChoice(box, replay, step, chosen) {
   if (arrays.influence && isHere) {
     columns.push(most > 0 ? [`without ${agents[nats.indexOf(most)]}`, without] : ["no sender moves it", null]);
   }
-  const isPlain = action.length === 1 && !outline[0].startsWith("control");
+  const isPlain = action.length === 1 && !replay.controls;
   const did = isPlain && replay.names_actions ? outline[action[0]] : [...action].map(short).join(", ");
   box.querySelector("h3").textContent = `${agents[chosen]} ${isHere ? `does: ${did}` : "is absent"}`;
   const peak = (option) => Math.max(Math.abs(policy[option]), Math.abs(without[option]));
@@ -156,7 +156,7 @@ function drawChoice(box, replay, step, chosen) {
   header.append(element("th"), ...columns.map(([name]) => element("th", name)));
   const rows = options.sort((a, b) => a - b).map((option) => {
     const row = element("tr", "", { class: outline[option] === did && isHere ? "taken" : "" });
-    const isControl = outline[option].startsWith("control");
+    const isControl = option >= outline.length - replay.controls; // controls come last
     row.append(element("th", outline[option]), ...columns.map(([, values]) => {
       if (!values) return element("td");
       const value = isHere ? values[option] : 0, share = isControl ? (value + 1) / 2 : value;

@@ -143,9 +143,10 @@ function onKey(event) {
 
 let timer = null;
 const replays = await Promise.all(JSON.parse($("replays").textContent).map(inflate));
-// A comparison opens on its last method, beside the silent one if there is one.
-const rival = Math.max(replays.slice(0, -1).findIndex((replay) => /^il\b/.test(replay.name)), 0);
-const panels = [...new Set([replays.length - 1, rival])].map((index) => new Panel(index));
+// A comparison opens on its last method, beside a team that was trained in silence if there is one.
+const isTrainedSilent = (replay) => replay.trained_steps > 0 && !replay.arrays.arrived;
+const baseline = Math.max(replays.slice(0, -1).findIndex(isTrainedSilent), 0);
+const panels = [...new Set([replays.length - 1, baseline])].map((index) => new Panel(index));
 const measures = ["attention", "influence"].filter((name) => replays.some((r) => r.arrays[name]));
 $("arrows").append(...[...measures, "none"].map((name) => element("option", name)));
 $("arrows").parentElement.hidden = !measures.length;
