@@ -38,7 +38,7 @@ SITUATIONS = [
 
 def training_means(run: Path) -> tuple[float, float]:
     """Score and collisions, over the episodes of the last epochs. `random` has only a result."""
-    rows = RunFolder(run).log()[-LAST_EPOCHS:] or [RunFolder(run).read("result")]
+    rows = RunFolder(run).log()[-LAST_EPOCHS:] or [RunFolder(run).result()]
     values = [(row["score"], row["metrics"]["collisions"]) for row in rows]
     return tuple(np.average(values, axis=0, weights=[row["episodes"] for row in rows]))
 

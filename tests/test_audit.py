@@ -61,7 +61,8 @@ def obedient(team, strength=30.0):
 
 def audited(world, team, brain, episodes=128):
     found = audit(EpisodeSource(Game(world, team), greedy=False), brain, episodes, seed=0)
-    return found | {"text": " ".join(sentences(found | {"benefit": None}))}
+    of_run = {"benefit": None, "code_differs": [], "scores_cancel": False}
+    return found | {"text": " ".join(sentences(found | of_run))}
 
 
 def test_a_deaf_listener_gives_0_everywhere():

@@ -195,6 +195,7 @@ def test_a_methods_setting_goes_only_to_the_methods_that_have_it():
 def test_text_stays_text_in_the_csv():
     row = {"method": "=1+1", "settings": {"world.name": "@x"}, "score": -1.5, "ci": None}
     row |= {"metrics": {"+m": 1}, "bits_per_step": 0, "seed_scores": [-1.5]}
+    row |= {"label": None, "failures": []}
     tables.write_csv(Path("t.csv"), {"rows": [row], "seeds": [0]})
     header, line = csv.reader(Path("t.csv").read_text().splitlines())
     assert line[:3] == ["'=1+1", "'@x", "-1.5"] and "'+m" in header

@@ -63,7 +63,7 @@ class Run:
     @property
     def result(self) -> dict[str, Any] | None:
         """What `heedful train --json` prints, or None if training has not finished."""
-        result = RunFolder(self.path).read("result")
+        result = RunFolder(self.path).result()
         return result and result | {"run": str(self.path)}
 
     @property
@@ -110,7 +110,7 @@ class Run:
         found |= {"attention": attention if has_attention else None, "benefit": gain}
         found["sentences"] = verdict.sentences(found)
         if os.access(self.path, os.W_OK):
-            RunFolder(self.path).write("audit", found)
+            RunFolder(self.path).write_audit(found)
             for folder in filter(None, [self.path, RunFolder(self.path).comparison]):
                 if (folder / page.FILE).exists():
                     page.write(folder)

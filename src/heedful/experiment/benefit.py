@@ -76,7 +76,7 @@ def _terms(record: Record, knows_code: bool) -> Flat:
 
 def _unfit(path: Path, ours: Record) -> str | None:
     folder = RunFolder(path)
-    if folder.read("result") is None:
+    if folder.result() is None:
         return "it is not a finished run"
     record = folder.record()
     if record.method != SILENT:
@@ -94,4 +94,4 @@ def _unfit(path: Path, ours: Record) -> str | None:
 
 
 def _scores(runs: Sequence[Path]) -> list[float]:
-    return [result["score"] for path in runs if (result := RunFolder(path).read("result"))]
+    return [result["score"] for path in runs if (result := RunFolder(path).result())]

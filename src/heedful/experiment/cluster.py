@@ -57,7 +57,7 @@ class Cluster:
         with ExitStack() as stack:
             stack.callback(lambda: client.cancel([future for future, _ in tasks.values()]))
             for job in jobs:
-                if RunFolder(job.out).read("result") is None:
+                if RunFolder(job.out).result() is None:
                     stack.enter_context(claimed(job.out, RECORD))
                     key = f"heedful-{uuid.uuid4()}"
                     task = key, _pickled(job), _packed(job.out)

@@ -10,7 +10,7 @@ from heedful.config.parsing import Flat
 from heedful.experiment import memory, resuming, vetting
 from heedful.experiment.jobs import Job, Parent, parent_folder, require_parent
 from heedful.experiment.plans import Plan, PlannedRow
-from heedful.report import findings, marl_eval, page, tables
+from heedful.report import marl_eval, page, tables, tabulation
 from heedful.runs.files import FAILURE, claimed, require_same, write_json
 from heedful.runs.fingerprint import sources_of
 from heedful.runs.folder import COMPARISON, RunFolder, comparison_record
@@ -105,7 +105,7 @@ def compare(
             (job.out / FAILURE).unlink(missing_ok=True)
         report_progress()
         train_all(jobs, prepared.bytes_each, report_progress)
-        table = findings.table_of(out)
+        table = tabulation.table_of(out)
         write_json(out / "table.json", table)
         tables.write_csv(out / "table.csv", table)
         marl_eval.write(out / "marl-eval.json", out, table)

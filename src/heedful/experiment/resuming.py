@@ -45,7 +45,7 @@ def continued(folder: Path, stored: Origin, recipe: Recipe, fingerprint: Fingerp
 def is_superseded(stored: Origin, runs: list[Path]) -> bool:
     """Whether another version of heedful finished these runs, so that they are no new result."""
     is_current = stored.fingerprint is not None and stored.fingerprint.libraries == libraries()
-    return not is_current and all(RunFolder(run).read("result") for run in runs)
+    return not is_current and all(RunFolder(run).result() for run in runs)
 
 
 def require_not_superseded(folder: Path, stored: Origin, runs: list[Path]) -> None:

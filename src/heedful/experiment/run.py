@@ -80,7 +80,7 @@ class _Run:
         if self._folder.has_record:
             self._record = self._resumed(self._folder.record())
         self._checkpoint = checkpoints.newest(self._folder.checkpoints)
-        self._is_evaluated = self._folder.read("result") is not None
+        self._is_evaluated = self._folder.result() is not None
         if self._checkpoint is None and job.parent is None and not self._is_evaluated:
             require_parent(job.recipe)
         if self._checkpoint:
@@ -141,7 +141,7 @@ class _Run:
                 finding = "The agents' returns add up to 0 in every episode"
                 raise UsageError(rivalry.asking_for_a_team(finding))
             speed = ratio(self.steps, self._seconds) or 0.0
-            self._folder.write("result", result | {"steps": self.steps, "steps_per_second": speed})
+            self._folder.write_result(result | {"steps": self.steps, "steps_per_second": speed})
         if self._job.replay and not self._has_lost_weights and self._folder.replay() is None:
             episodes = EpisodeSource(self._game, self._settings.greedy)
             record(episodes, self._brain, recipe.seed, self.steps).save(self._job.out)

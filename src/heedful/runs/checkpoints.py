@@ -107,7 +107,7 @@ def newest(folder: Path) -> Checkpoint | None:
 def required(run: RunFolder) -> Checkpoint:
     checkpoint = newest(run.checkpoints)
     if checkpoint is None:
-        elsewhere = ", with another --out" if run.read("result") else ""
+        elsewhere = ", with another --out" if run.result() else ""
         raise UsageError(
             f"{run.path} has no whole checkpoint. Run its train command again{elsewhere}."
         )
