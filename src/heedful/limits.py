@@ -27,22 +27,39 @@ Weight = Annotated[float, Field(ge=0)]
 
 
 class UsageError(ValueError):
-    """A mistake in what was asked for. The message names the cause."""
+    """Raised for a mistake in what was asked for, or in a user's world or method.
+
+    The message names the cause. The command line prints it and exits with status 2.
+    """
 
 
 class TrainingError(RuntimeError):
-    """Training could not go on. The last good checkpoint is kept."""
+    """Raised when training cannot go on. The last good checkpoint is kept."""
 
-    #: From `compare`: the `Comparison` of the runs that did finish.
+    #: If `compare` raised it, the `Comparison` of the runs that did finish. Otherwise None.
     comparison: Any = None
 
 
 def require(module: str, extra: str, purpose: str) -> None:
+    """Check that an optional dependency is installed, without importing it.
+
+    Args:
+        module: The module that is needed.
+        extra: The extra of heedful that installs it.
+        purpose: What needs it, as the start of a sentence, such as "An export".
+
+    Raises:
+        UsageError: If it is missing.
+    """
     if find_spec(module) is None:
         raise UsageError(f"{purpose} needs heedful's {extra!r} extra: pip install {module}")
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
+    """Make the error for a name that is not `known`, with the nearest names as a hint.
+
+    `kind` says what was being named, as in "There is no setting 'x'".
+    """
     known = list(known)
     nearest = get_close_matches(name, known, n=2, cutoff=0.8) or get_close_matches(name, known, n=1)
     hint = (
@@ -54,12 +71,12 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> UsageError:
 
 
 def listed(names: list[str]) -> str:
-    """The first few names, for a message."""
+    """Join names for a message: the first five, and how many more there are."""
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def is_users_file(file: str) -> bool:
-    """Whether code is a user's own, and not heedful's, Python's or an installed package's."""
+    """Say whether a file is a user's own, not heedful's, Python's or an installed package's."""
     path = Path(file).resolve()
     homes = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
     is_installed = any(path.is_relative_to(h.resolve()) for h in [*homes, Path(__file__).parent])
@@ -68,7 +85,7 @@ def is_users_file(file: str) -> bool:
 
 
 def in_one_line(error: BaseException) -> str:
-    """An exception, with the last place in the user's own code that it passed through."""
+    """Describe an exception in one line, with the last place in the user's code that it passed."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if frame.line and is_users_file(frame.filename)]
     text = textwrap.shorten(str(error).strip().partition("\n")[0], 300, placeholder=" ...")
@@ -78,7 +95,10 @@ def in_one_line(error: BaseException) -> str:
 
 @contextmanager
 def blaming(what: str) -> Iterator[None]:
-    """Around a user's code: any error becomes a `UsageError` that starts with `what`."""
+    """Turn any error in the block into a `UsageError` whose message starts with `what`.
+
+    It goes around calls to a user's code. heedful's own two errors pass through unchanged.
+    """
     try:
         yield
     except (UsageError, TrainingError):

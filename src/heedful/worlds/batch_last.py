@@ -16,7 +16,10 @@ from heedful.xla.options import barrier
 
 
 def worlds_last(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Turn a function whose arrays all end in an axis of worlds into one for a single world."""
+    """Turn a function whose arrays all end in an axis of worlds into one for a single world.
+
+    Under `vmap`, the result calls `function` once on the whole batch, with the batch's axis last.
+    """
 
     @custom_vmap
     def single(*args: Any) -> Any:
@@ -40,9 +43,13 @@ def worlds_last(function: Callable[..., Any]) -> Callable[..., Any]:
 def random_words(
     seed: UInt32[Array, "words worlds"], shape: tuple[int, ...]
 ) -> UInt32[Array, "*shape worlds"]:
-    """Random bits from a key's data, by MurmurHash3's finaliser over a counter.
+    """Draw cheap random bits for a batch of worlds, by MurmurHash3's finaliser over a counter.
 
     `jax.random.bits` would take a third of a fast world's step on a CPU.
+
+    Args:
+        seed: Each world's `jax.random.key_data`.
+        shape: The shape of one world's draw.
     """
     bits = jnp.arange(math.prod(shape), dtype=jnp.uint32)[:, None]
     for word in seed:
@@ -54,6 +61,9 @@ def random_words(
 
 
 def cosine(turns: Float[Array, "..."]) -> Float[Array, "..."]:
-    """cos(2 pi turns) to within 1e-5, for turns in [0, 1]. `jnp.cos` runs one lane at a time."""
+    """Approximate cos(2 pi turns) to within 1e-5, for turns in [0, 1].
+
+    A CPU vectorises this polynomial, but not `jnp.cos`.
+    """
     x = (jnp.abs(turns - 0.5) - 0.25) * 2 * math.pi
     return sum((-1) ** n / math.factorial(2 * n + 1) * x ** (2 * n + 1) for n in range(1, 5)) + x

@@ -19,6 +19,8 @@ GUARD, FORAGER = range(2)
 
 
 class Things(NamedTuple):
+    """The enemy and the food supply."""
+
     enemy: Cells
     strength: Int[Array, ""]  # the hits that the enemy can still take; 0 when there is none
     siege: Int[Array, ""]  # steps since it appeared
@@ -27,6 +29,13 @@ class Things(NamedTuple):
 
 @dataclass(frozen=True)
 class DefendTheFort(PairWorld):
+    """Two agents must keep a fort fed, and beat off enemies that one alone is too slow to kill.
+
+    The forager collects food in the corners, out of sight of the fort, so the guard must call it
+    back. An agent's signal is raised while it sees an enemy. The game is lost when the food runs
+    out or a siege lasts `siege_steps`.
+    """
+
     size: Size = 10
     view: ViewWidth = 4
     max_steps: EpisodeSteps = 300
@@ -40,7 +49,7 @@ class DefendTheFort(PairWorld):
     work_reward: Weight = 0.05
 
     goals = ("collect", "defend")
-    looks = MappingProxyType(
+    styles = MappingProxyType(
         {
             "fort": ("square", "#57606A", 0.46),
             "food": ("square", GREEN, 0.4),
@@ -50,23 +59,25 @@ class DefendTheFort(PairWorld):
 
     @property
     def fort(self) -> np.ndarray:
+        """The fort's cell, in the middle of the grid, with shape [1, 2]."""
         return np.full((1, 2), self.size // 2)
 
     @property
     def food_points(self) -> np.ndarray:
+        """The cells where food is collected: the four corners."""
         return grids.square(2) * (self.size - 1)
 
-    def lay_out(self, key: PRNGKeyArray) -> Things:
+    def initial_things(self, key: PRNGKeyArray) -> Things:
         zero = jnp.int32(0)
         return Things(jnp.asarray(self.fort), zero, zero, jnp.int32(self.food_steps))
 
-    def play(
+    def step_things(
         self, things: Things, at: Cells, attacks: Array, key: PRNGKeyArray
     ) -> tuple[Things, Events]:
         enemy, strength, siege, food = things
-        skilled = (np.arange(2) == FORAGER) | (not self.specialization)
+        skilled = np.arange(2) == FORAGER if self.specialization else np.ones(2, bool)
         collects = attacks & skilled & grids.same(at, self.food_points).any(1)
-        left = food - self.time_pressure
+        left = food - 1 if self.time_pressure else food
         food = jnp.minimum(left + self.harvest * collects.sum(), self.food_steps)
         collected = (food - left) / self.harvest
 
@@ -80,7 +91,7 @@ class DefendTheFort(PairWorld):
         enemy = jnp.where(
             appears, self.fort + jnp.asarray(MOVES)[None, (side * 4).astype(int)], enemy
         )
-        hits = self.hits if self.collective_goals else -(-self.hits // 2)
+        hits = self.hits if self.collective_goals else (self.hits + 1) // 2
         work = strikes + collects * collected / jnp.maximum(collects.sum(), 1)
         return Things(enemy, jnp.where(appears, hits, weakened), siege, food), Events(
             reward=self.step_reward * ~lost + self.work_reward * work,

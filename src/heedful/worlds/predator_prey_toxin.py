@@ -14,33 +14,46 @@ from heedful.env.base import Spec, TimeStep, World
 from heedful.limits import Agents, EpisodeSteps, Fraction, Positive, UsageError
 from heedful.scene import BLUE, GLOW, GREEN, ORANGE, VERMILION, Scene, Shapes
 from heedful.worlds.batch_last import cosine, random_words, worlds_last
-from heedful.worlds.ray_sensors import Eyes, squared_distances
+from heedful.worlds.ray_sensors import RaySensors, squared_distances
 
 PUSHES = np.array([[-1, 0], [1, 0], [0, -1], [0, 1]], np.float32)  # left, right, up, down
 
 
 class Discs(NamedTuple):
+    """The positions and velocities of some moving discs."""
+
     position: Float[Array, "discs 2"]
     velocity: Float[Array, "discs 2"]
 
 
 class State(NamedTuple):
+    """All the discs in the arena, and the steps taken so far."""
+
     predators: Discs
     drifters: Discs  # the prey, then the toxins
     time: Int[Array, ""]
 
 
 class Events(NamedTuple):
+    """What happened in a step: each predator's catches and toxin collisions, and the prey lost."""
+
     catches: Float[Array, " agents"]
     collisions: Float[Array, " agents"]
     prey_caught: Float[Array, ""]
 
 
-Both = tuple[Discs, Discs]
+AllDiscs = tuple[Discs, Discs]  # the predators and the drifters
 
 
 @dataclass(frozen=True)
 class PredatorPreyToxin(World):
+    """Predators push themselves around a square arena, to catch drifting prey and avoid toxins.
+
+    A prey is caught only when `catchers` predators are close to it at once, and a predator sees
+    only along short rays, so it pays to tell the others what is near. A step is `ticks` ticks of
+    physics. What is caught or touched reappears anywhere.
+    """
+
     predators: Agents = 5
     prey: Annotated[int, Field(ge=0, le=5000)] = 20
     toxins: Annotated[int, Field(ge=0, le=5000)] = 10
@@ -69,14 +82,15 @@ class PredatorPreyToxin(World):
             )
 
     @property
-    def eyes(self) -> Eyes:
-        return Eyes(
+    def sensors(self) -> RaySensors:
+        """The ray sensors that make the predators' observations."""
+        return RaySensors(
             self.rays, self.reach, self.radius, self.size, self.named, self.predators, self.prey
         )
 
     @property
     def spec(self) -> Spec:
-        values = self.rays * self.eyes.channels + 2
+        values = self.rays * self.sensors.channels + 2
         return Spec(self.predators, values, actions=4, max_steps=self.max_steps)
 
     def reset(self, key: PRNGKeyArray) -> tuple[State, TimeStep]:
@@ -85,7 +99,7 @@ class PredatorPreyToxin(World):
         position, velocity = self._scatter(noise)
         predators = Discs(position[:n], jnp.zeros((n, 2)))
         state = State(predators, Discs(position[n:], velocity[n:]), jnp.int32(0))
-        return state, self._show(state, Events(jnp.zeros(n), jnp.zeros(n), jnp.zeros(())))
+        return state, self._time_step(state, Events(jnp.zeros(n), jnp.zeros(n), jnp.zeros(())))
 
     def step(
         self, state: State, actions: Int[Array, " agents"], key: PRNGKeyArray
@@ -97,15 +111,15 @@ class PredatorPreyToxin(World):
             (predators, state.drifters), seed
         )
         state = State(predators, drifters, state.time + 1)
-        return state, self._show(state, events)
+        return state, self._time_step(state, events)
 
     def scene(self, state: State, now: TimeStep) -> Scene:
-        at, drifters, eyes = state.predators.position, state.drifters.position, self.eyes
+        at, drifters, sensors = state.predators.position, state.drifters.position, self.sensors
         everyone = np.arange(self.predators)
         readings = now.observation[:, :-2].reshape(self.predators, self.rays, -1).max(-1)
         lengths = self.reach - readings * (self.reach - self.radius)
         starts = jnp.repeat(at[:, None], self.rays, axis=1)
-        ends = starts + lengths[..., None] * eyes.directions.T[None]
+        ends = starts + lengths[..., None] * sensors.directions.T[None]
         rays = jnp.concatenate([starts, ends], axis=-1).reshape(-1, 4)
         things = (
             Shapes("catching range", "disc", f"{BLUE}1A", at, self.predation_radius),
@@ -126,15 +140,21 @@ class PredatorPreyToxin(World):
         return Scene(self.size, self.size, predators, things, ("left", "right", "up", "down"))
 
     def summarise(self, means: dict[str, float], score: float) -> dict[str, float]:
+        """Add `scoring_rate`, the mean score for each collision, if there were any collisions."""
         collisions = means["collisions"]
         return means | ({"scoring_rate": score / collisions} if collisions else {})
 
-    def _advance(self, discs: Both, seed: UInt32[Array, "words worlds"]) -> tuple[Both, Events]:
+    def _advance(
+        self, discs: AllDiscs, seed: UInt32[Array, "words worlds"]
+    ) -> tuple[AllDiscs, Events]:
+        """Run a step's ticks. Here and in `_tick`, every array ends in an axis of worlds."""
         noise = random_words(seed, (self.ticks, self.prey + self.toxins))
         discs, events = jax.lax.scan(self._tick, discs, noise)
         return discs, jax.tree.map(lambda per_tick: per_tick.sum(0), events)
 
-    def _tick(self, discs: Both, noise: UInt32[Array, "discs worlds"]) -> tuple[Both, Events]:
+    def _tick(
+        self, discs: AllDiscs, noise: UInt32[Array, "discs worlds"]
+    ) -> tuple[AllDiscs, Events]:
         predators, drifters = discs
         apart = squared_distances(predators.position, drifters.position)
         covering = apart[:, : self.prey] <= (self.predation_radius - self.radius) ** 2
@@ -155,7 +175,7 @@ class PredatorPreyToxin(World):
         return Discs(position, self.drift_speed * heading)
 
     def _move(self, discs: Discs) -> tuple[Array, Array]:
-        """Where discs would be after a tick, without walls and with them."""
+        """Give where discs would be after a tick, without walls and with them."""
         free = discs.position + discs.velocity * self.tick_seconds
         return free, free.clip(self.radius, self.size - self.radius)
 
@@ -168,11 +188,11 @@ class PredatorPreyToxin(World):
         velocity = jnp.where(inside == free, drifters.velocity, -drifters.velocity)
         return Discs(2 * inside - free, velocity)
 
-    def _show(self, state: State, events: Events) -> TimeStep:
+    def _time_step(self, state: State, events: Events) -> TimeStep:
         at, velocity = state.predators
         discs = jnp.concatenate([at, state.drifters.position])
         return TimeStep(
-            observation=self.eyes.read(discs, extras=velocity / self.top_speed),
+            observation=self.sensors.read(discs, extras=velocity / self.top_speed),
             reward=events.catches * self.catch_reward + events.collisions * self.toxin_reward,
             truncated=state.time >= self.max_steps,
             targets={"in_view": squared_distances(at, at) <= self.reach**2},

@@ -1,4 +1,4 @@
-"""The predators' eyes: a fan of rays, each of which reports the wall and one disc.
+"""The predators' sensors: a fan of rays, each of which reports the wall and one disc.
 
 What a ray makes of a disc is packed into one integer, a *sighting*, so that the greatest is the one
 to report. An agent has few discs within reach, so a CPU lists those and casts rays at them alone.
@@ -28,7 +28,21 @@ BitSet = UInt32[Array, "words agents worlds"]
 
 
 @dataclass(frozen=True)
-class Eyes:
+class RaySensors:
+    """Turns the positions of all discs into what each predator sees.
+
+    A reading is 1 at touching distance, and falls to 0 at full reach.
+
+    Attributes:
+        rays: How many each predator has, evenly spaced. The four along the axes also see walls.
+        reach: A ray's length, from the predator's centre.
+        radius: The radius of every disc.
+        arena: The width of the square arena.
+        named: Whether each predator shows in a channel of its own.
+        predators: How many of the discs are predators.
+        prey: How many are prey. The rest are toxins.
+    """
+
     rays: int
     reach: float
     radius: float
@@ -39,20 +53,26 @@ class Eyes:
 
     @property
     def channels(self) -> int:
+        """The number of values in one ray: the wall, prey, toxins and then the predators."""
         return PREDATOR + (self.predators if self.named else 1)
 
     @property
     def directions(self) -> Float[np.ndarray, "2 rays"]:
-        """The first points up and the rest follow clockwise; y grows downwards."""
+        """The rays' unit vectors. The first points up and the rest follow clockwise.
+
+        As in a scene, y grows downwards.
+        """
         angles = np.arange(self.rays) * 2 * np.pi / self.rays
         return np.array([np.sin(angles), -np.cos(angles)]).round(12).astype(np.float32)
 
     def read(
         self, discs: Float[Array, "discs 2"], extras: Float[Array, "agents extras"]
     ) -> Float[Array, "agents values"]:
-        """Each predator's readings, ray by ray, then its `extras`.
+        """Make each predator's observation: its readings, ray by ray, and then its `extras`.
 
-        `discs` holds the predators, then the prey, then the toxins.
+        Args:
+            discs: The positions of the predators, then the prey, then the toxins.
+            extras: Values to append, which saves copying the observation to join them on.
         """
         return worlds_last(self._read)(discs, extras)
 
@@ -60,13 +80,15 @@ class Eyes:
         x, y = discs[: self.predators, 0], discs[: self.predators, 1]
         walls = self._reading(jnp.stack([y, self.arena - x, self.arena - y, x], axis=1))
         # A CPU gains by skipping work, and a GPU by doing all of it at once.
-        look, lay_out = (
-            (self._look_nearby, self._write_hits) if on_cpu() else (self._look, self._choose_values)
-        )
-        distance, channel = self._unpack(look(discs))
-        return lay_out(self._reading(distance), channel, walls, extras)
+        if on_cpu():
+            cast, assemble = self._cast_at_nearby, self._write_hits
+        else:
+            cast, assemble = self._cast_at_all, self._choose_values
+        distance, channel = self._unpack(cast(discs))
+        return assemble(self._reading(distance), channel, walls, extras)
 
     def _choose_values(self, hits: Array, channel: Array, walls: Array, extras: Array) -> Array:
+        """Assemble the observations by computing every value, as suits a GPU."""
         hits, channel, walls, extras = (
             jnp.moveaxis(x, -1, 0) for x in (hits, channel, walls, extras)
         )
@@ -79,6 +101,7 @@ class Eyes:
         return jnp.moveaxis(jnp.concatenate([values, extras], axis=-1), 0, -1)
 
     def _write_hits(self, hits: Array, channel: Array, walls: Array, extras: Array) -> Array:
+        """Assemble the observations by scattering into zeros, as suits a CPU."""
         agents, worlds = self.predators, hits.shape[-1]
         ray_starts = np.arange(self.rays) * self.channels
         width = self.rays * self.channels + extras.shape[1]
@@ -94,13 +117,13 @@ class Eyes:
             flat = flat.at[slots.ravel()].set(values.ravel(), wrap_negative_indices=False)
         return jnp.moveaxis(flat.reshape(worlds, agents, width), 0, -1)
 
-    def _look(self, discs: Points) -> Sightings:
+    def _cast_at_all(self, discs: Points) -> Sightings:
         x, y = (discs[:, None, axis] - discs[None, : self.predators, axis] for axis in range(2))
         index = jnp.arange(len(discs))[:, None, None]
         return jax.vmap(self._cast)(x, y, index).max(0)  # no ray leads towards an agent's own disc
 
-    def _look_nearby(self, discs: Points) -> Sightings:
-        def look_further(carry: tuple[BitSet, Sightings]) -> tuple[BitSet, Sightings]:
+    def _cast_at_nearby(self, discs: Points) -> Sightings:
+        def cast_at_next(carry: tuple[BitSet, Sightings]) -> tuple[BitSet, Sightings]:
             waiting, best = carry
             sightings = []
             for _ in range(CASTS_AT_ONCE):
@@ -114,7 +137,7 @@ class Eyes:
         others = ~np.eye(len(discs), self.predators, dtype=bool)[..., None]
         near = (squared_distances(discs, at) < (self.reach + self.radius) ** 2) & others
         nothing = jnp.zeros((self.predators, self.rays, discs.shape[-1]), int)
-        return jax.lax.while_loop(lambda c: c[0].any(), look_further, (_pack(near), nothing))[1]
+        return jax.lax.while_loop(lambda c: c[0].any(), cast_at_next, (_pack(near), nothing))[1]
 
     @partial(jax.jit, static_argnums=0)  # traced once, however often it is called
     def _cast_at(self, discs: Points, index: Int[Array, "agents worlds"]) -> Sightings:
@@ -129,7 +152,7 @@ class Eyes:
         return self._cast(jnp.where(index < len(discs), x, jnp.nan), y, index)
 
     def _cast(self, x: Array, y: Array, index: Array) -> Sightings:
-        """At a disc for each agent, `x` and `y` away."""
+        """Cast each agent's rays at one disc, which lies `x` and `y` away and has this `index`."""
         is_predator, is_prey = index < self.predators, index < self.predators + self.prey
         rank = jnp.where(is_predator, PREDATOR_RANK, jnp.where(is_prey, PREY_RANK, TOXIN_RANK))
         label = rank << (CLOSENESS_BITS + NAME_BITS) | jnp.where(is_predator, index, 0)
@@ -138,7 +161,7 @@ class Eyes:
         ray_x, ray_y = self.directions[:, None, :, None]
         along, across = x * ray_x + y * ray_y, x * ray_y - y * ray_x
         half_chord = jnp.sqrt(self.radius**2 - across**2)  # NaN on a miss, which compares false
-        closeness = (self.reach - (along - half_chord)) / self._grain
+        closeness = (self.reach - (along - half_chord)) / self._resolution
         hit = (along > 0) & (closeness > 0)  # from inside a disc, only rays towards its centre
         # Adding 2^23 leaves the rounded value in a float's low bits: far cheaper than a cast.
         rounded = jax.lax.bitcast_convert_type(closeness + 2.0**23, jnp.int32) & (2**23 - 1)
@@ -148,14 +171,14 @@ class Eyes:
         """Each ray's distance to the disc that it reports, and that disc's channel."""
         rank = sightings >> (CLOSENESS_BITS + NAME_BITS)
         closeness = (sightings >> NAME_BITS) & (2**CLOSENESS_BITS - 1)
-        fellow = PREDATOR + (sightings & (2**NAME_BITS - 1)) * self.named
+        predator = PREDATOR + (sightings & (2**NAME_BITS - 1)) if self.named else PREDATOR
         channel = jnp.where(rank == PREY_RANK, PREY, TOXIN)
-        return self.reach - closeness * self._grain, jnp.where(
-            rank == PREDATOR_RANK, fellow, channel
+        return self.reach - closeness * self._resolution, jnp.where(
+            rank == PREDATOR_RANK, predator, channel
         )
 
     @property
-    def _grain(self) -> float:
+    def _resolution(self) -> float:
         """The unit of closeness. From inside a disc, the distance is as low as -radius."""
         return (self.reach + self.radius) / (2**CLOSENESS_BITS - 2)
 
@@ -164,10 +187,12 @@ class Eyes:
 
 
 def squared_distances(a: Float[Array, "a 2 ..."], b: Float[Array, "b 2 ..."]) -> Array:
+    """Give the squared distance from each point of `a` to each of `b`, with shape [a, b, ...]."""
     return (a[:, None, 0] - b[None, :, 0]) ** 2 + (a[:, None, 1] - b[None, :, 1]) ** 2
 
 
 def _pack(members: Array) -> BitSet:
+    """Pack flags of shape [discs, agents, worlds] into words of 32 bits."""
     words = barrier(members).astype(jnp.uint32)
     words = jnp.pad(words, ((0, -len(words) % 32), (0, 0), (0, 0))).reshape(
         -1, 32, *words.shape[1:]

@@ -19,6 +19,8 @@ KIND_OF_MINE = np.array([[1, 0], [1, 0], [0, 1], [0, 1]], bool)  # [mine, coal o
 
 
 class Things(NamedTuple):
+    """The ore at the mines, in the agents' baskets and in the storage."""
+
     ore: Int[Array, " mines"]  # steps until what a mine has released is lost
     load: Int[Array, "agents kinds"]
     stock: Int[Array, " kinds"]  # in steps of supply
@@ -26,6 +28,12 @@ class Things(NamedTuple):
 
 @dataclass(frozen=True)
 class ResourceMining(PairWorld):
+    """Two agents carry ore from the corners to a storage, and earn most by being there together.
+
+    One mines coal and the other gold. An agent's signal is raised while its basket is full. Both
+    stocks fall with time, and the game is lost when either runs out.
+    """
+
     size: Size = 6
     max_steps: EpisodeSteps = 2000
     release_chance: Fraction = 0.01
@@ -38,7 +46,7 @@ class ResourceMining(PairWorld):
     joint_reward: Weight = 10.0
 
     goals = ("mine", "unload")
-    looks = MappingProxyType(
+    styles = MappingProxyType(
         {
             "storage": ("square", f"{SKY}66", 0.5),
             "coal mine": ("square", "#57606A", 0.46),
@@ -49,33 +57,37 @@ class ResourceMining(PairWorld):
 
     @property
     def mines(self) -> np.ndarray:
+        """The cells of the two coal mines and then the two gold mines, one in each corner."""
         return np.array([[0, 0], [1, 1], [0, 1], [1, 0]]) * (self.size - 1)
 
     @property
     def storage(self) -> np.ndarray:
+        """The four middle cells, where ore is unloaded."""
         return grids.square(2) + self.size // 2 - 1
 
-    def lay_out(self, key: PRNGKeyArray) -> Things:
+    def initial_things(self, key: PRNGKeyArray) -> Things:
         return Things(jnp.zeros(4, int), jnp.zeros((2, 2), int), jnp.full(2, self.stock_steps, int))
 
-    def play(
+    def step_things(
         self, things: Things, at: Cells, attacks: Array, key: PRNGKeyArray
     ) -> tuple[Things, Events]:
         ore, load, stock = things
-        skilled = KIND_OF_MINE.T | (not self.specialization)
+        decay = 1 if self.time_pressure else 0
+        skilled = KIND_OF_MINE.T if self.specialization else np.ones((2, 4), bool)
         digs = grids.same(at, self.mines) & skilled & (attacks & ~self._full(load))[:, None]
         takes = digs & (ore > 0)[None]
-        takes = jnp.stack([takes[0], takes[1] & ~takes[0]])
+        takes = jnp.stack([takes[0], takes[1] & ~takes[0]])  # agent 0 wins a tie
         load += takes.astype(int) @ KIND_OF_MINE.astype(np.int32)
-        ore = jnp.where(takes.any(0), 0, jnp.maximum(ore - self.time_pressure, 0))
+        ore = jnp.where(takes.any(0), 0, jnp.maximum(ore - decay, 0))
         ore = jnp.where(jax.random.uniform(key, (4,)) < self.release_chance, self.ore_steps, ore)
 
         in_storage = grids.same(at, self.storage).any(1)
         unloaded = load * in_storage[:, None]
         joint = unloaded.any() & in_storage.all()
-        stock = stock - self.time_pressure + self.unit_steps * unloaded.sum(0)
+        stock = stock - decay + self.unit_steps * unloaded.sum(0)
         stocked = (stock > 0).all()
-        shared = self.step_reward * stocked + self.joint_reward * self.collective_goals * joint
+        joint_reward = self.joint_reward if self.collective_goals else 0.0
+        shared = self.step_reward * stocked + joint_reward * joint
         return Things(ore, load - unloaded, stock), Events(
             reward=shared + self.unit_reward * unloaded.sum(1),
             lost=~stocked,

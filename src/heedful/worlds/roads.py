@@ -8,18 +8,22 @@ DOWN, UP, LEFT, RIGHT = (1, 0), (-1, 0), (0, -1), (0, 1)
 
 
 class Level(NamedTuple):
+    """The road map and the default settings of one level of difficulty."""
+
     size: int
     cars: int
     steps: int
     arrival_chance: float
     turns: int  # at how many junctions a route may choose
-    entries: list[Cell]
+    entries: list[Cell]  # where cars come onto the grid
 
     def heading(self, entry: Cell) -> Cell:
+        """Give the direction in which cars drive from an entry, as a step in row and column."""
         row, column = entry
         return DOWN if row == 0 else UP if row == self.size - 1 else RIGHT if column == 0 else LEFT
 
     def lanes_through(self, cell: Cell) -> list[Cell]:
+        """List the heading of each lane through a cell. A junction's cells have two."""
         headings = zip(self.entries, map(self.heading, self.entries), strict=True)
         return [
             heading
@@ -28,6 +32,7 @@ class Level(NamedTuple):
         ]
 
     def routes(self, entry: Cell) -> list[list[Cell]]:
+        """List every route from an entry, as the cells that it passes in order."""
         return list(self._drive([entry], self.heading(entry), self.turns))
 
     def _drive(self, path: list[Cell], heading: Cell, choices: int) -> Iterator[list[Cell]]:

@@ -15,6 +15,8 @@ WAIT, ANNOUNCE = range(2)
 
 
 class State(NamedTuple):
+    """Who is in the room today, and who has been in it so far."""
+
     in_room: Bool[Array, " agents"]
     visited: Bool[Array, " agents"]
     day: Int[Array, ""]
@@ -22,7 +24,11 @@ class State(NamedTuple):
 
 @dataclass(frozen=True)
 class SwitchRiddle(World):
-    """The switch is the only link: from yesterday's visitor to today's."""
+    """Each day one random prisoner enters a room, and may announce that all have now been in it.
+
+    That ends the game, with +1 for everyone if it is true and -1 if not. The room's light switch is
+    the only link: from yesterday's visitor to today's.
+    """
 
     agents: Annotated[int, Field(ge=2, le=100)] = 3
 

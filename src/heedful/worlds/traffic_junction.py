@@ -21,24 +21,32 @@ ADVANCE, STAY = range(2)
 
 
 class Map(NamedTuple):
+    """A level's road cells and routes, as arrays that compiled code can index."""
+
     cells: Int[np.ndarray, "road 2"]
     #: Indices into `cells`, and -1 past a route's end. Each entry has as many routes as the others.
     routes: Int[np.ndarray, "routes longest"]
 
 
 class State(NamedTuple):
+    """The traffic, with a slot for each car that may be on the road at once."""
+
     alive: Bool[Array, " cars"]
-    route: Int[Array, " cars"]
-    progress: Int[Array, " cars"]
-    age: Int[Array, " cars"]
-    stayed: Bool[Array, " cars"]
-    crashed: Bool[Array, ""]
+    route: Int[Array, " cars"]  # an index into `Map.routes`
+    progress: Int[Array, " cars"]  # cells driven along the route
+    age: Int[Array, " cars"]  # steps since it arrived
+    stayed: Bool[Array, " cars"]  # whether its last action was to stay
+    crashed: Bool[Array, ""]  # whether any cars have crashed in this episode
     time: Int[Array, ""]
 
 
 @dataclass(frozen=True)
 class TrafficJunction(World):
-    """A setting that is None takes the level's value."""
+    """Cars arrive at random on fixed routes, and each step either advance or stay.
+
+    A car pays for its time on the road, and far more for sharing a cell. By default it sees only
+    its own cell, so cars must talk to take turns. A setting that is None takes the level's value.
+    """
 
     level: Literal["easy", "medium", "hard"] = "easy"
     cars: Agents | None = None
@@ -51,6 +59,7 @@ class TrafficJunction(World):
 
     @cached_property
     def map(self) -> Map:
+        """The level's roads, with routes padded so that `lookahead` stays within them."""
         level = LEVELS[self.level]
         routes = [route for entry in level.entries for route in level.routes(entry)]
         cells = sorted({cell for route in routes for cell in route})
@@ -66,7 +75,9 @@ class TrafficJunction(World):
 
     def reset(self, key: PRNGKeyArray) -> tuple[State, TimeStep]:
         no, zero = jnp.zeros(self.spec.agents, bool), jnp.zeros(self.spec.agents, int)
-        return self._settle(State(no, zero, zero, zero, no, jnp.bool_(False), jnp.int32(0)), no, no)
+        return self._observe(
+            State(no, zero, zero, zero, no, jnp.bool_(False), jnp.int32(0)), no, no
+        )
 
     def step(
         self, state: State, actions: Int[Array, " cars"], key: PRNGKeyArray
@@ -84,7 +95,7 @@ class TrafficJunction(World):
             crashed=state.crashed,
             time=state.time + 1,
         )
-        return self._settle(state, joined, exits)
+        return self._observe(state, joined, exits)
 
     def scene(self, state: State, now: TimeStep) -> Scene:
         routes = jnp.asarray(self.map.routes)[state.route]
@@ -113,7 +124,7 @@ class TrafficJunction(World):
         return grids.scene(LEVELS[self.level].size, "car", at, seen, things, ("advance", "stay"))
 
     def _arrivals(self, free: Array, key: PRNGKeyArray) -> tuple[Array, Array]:
-        """Which slots get a car, and on which route."""
+        """Draw which of the `free` slots get a new car, and the route of each."""
         level, joined, route = LEVELS[self.level], jnp.zeros_like(free), jnp.zeros(len(free), int)
         chance = level.arrival_chance if self.arrival_chance is None else self.arrival_chance
         entries, slots = len(level.entries), jnp.arange(len(free))
@@ -133,8 +144,8 @@ class TrafficJunction(World):
             joined, arrived = joined | takes, arrived + (comes[entry] < chance)
         return joined, route
 
-    def _settle(self, state: State, joined: Array, exits: Array) -> tuple[State, TimeStep]:
-        """Find the crashes, and show the road."""
+    def _observe(self, state: State, joined: Array, exits: Array) -> tuple[State, TimeStep]:
+        """Make the time step, and note in the state whether cars have crashed."""
         moves = state.progress[:, None] + np.arange(self.lookahead + 1)[None]
         ahead = jnp.asarray(self.map.routes)[state.route[:, None], moves]
         at = jnp.asarray(self.map.cells)[ahead[:, 0]]
