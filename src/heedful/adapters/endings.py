@@ -30,7 +30,7 @@ GATHERINGS = {"reduce_or", "reduce_and", "slice", "concatenate", "stack", "unsta
 
 
 class StepResult(NamedTuple):
-    """What a step gives."""
+    """What one step of an environment gives, with the agents in row order."""
 
     observations: Any
     state: Any
@@ -45,32 +45,45 @@ def last_step(
     time: Any,
     *arguments: Any,
 ) -> tuple[StepResult, Any]:
-    """`step(state, actions, key)` with no restart, and whether a limit alone ended the episode.
+    """Take a step without any restart, and say whether a time limit alone ended the episode.
 
-    `lengths` are the settings that may be an episode's length. `may_restart` says that `step` is
-    of the kind that is expected to restart. `time` counts the episode's steps, with this one.
+    Args:
+        step: A function of a state, actions and a key.
+        lengths: The numbers of steps at which a time limit may lie.
+        may_restart: Whether `step` is of the kind that is expected to restart.
+        time: The episode's steps so far, with this one.
+        *arguments: The state, actions and key for `step`.
+
+    Returns:
+        The step's result, with the observations and the state from before any restart, and whether
+        the episode was truncated.
     """
     traced, shapes = jax.make_jaxpr(step, return_shape=True)(*arguments)
     graph = Graph(traced)
     out = jax.tree.unflatten(jax.tree.structure(shapes), graph.outputs)
-    ends = Ends(graph, out)
-    limits = ends.clock_tests() or ends.tests_against(lengths, time)
-    restarts = ends.restarts(limits, may_restart)
+    finder = EndingFinder(graph, out)
+    limits = finder.clock_tests() or finder.tests_against(lengths, time)
+    restarts = finder.restarts(limits, may_restart)
     given = graph.constants | dict(zip(graph.inputs, jax.tree.leaves(arguments), strict=True))
     values = graph.run(given)
     done = values[out.done]
 
     # Rewards and the flag stay the step's own, even if it worked them out after a restart.
-    kept = graph.run(values, {value: ends.undoing(value, done) for value in restarts})
+    kept = graph.run(values, {value: finder.undoing(value, done) for value in restarts})
     seen, state = jax.tree.map(kept.__getitem__, (out.observations, out.state))
     result = StepResult(seen, state, values[out.rewards], done)
-    if not limits or ends.hides_restart(limits, restarts):
+    if not limits or finder.hides_restart(limits, restarts):
         return result, jnp.zeros_like(done)
     return result, done & ~graph.run(values, limits, out.done)[out.done]
 
 
-class Ends:
-    """Finds the limits and restarts in the graph of a step, whose first inputs are the state."""
+class EndingFinder:
+    """Finds the limits and restarts in the graph of a step, whose first inputs are the state.
+
+    Args:
+        graph: The traced step.
+        out: The graph's outputs, arranged as the step returns them.
+    """
 
     def __init__(self, graph: Graph, out: StepResult):
         self._graph, self._out = graph, out
@@ -88,31 +101,37 @@ class Ends:
                     if self._is_only_at_end((flag, truth)):
                         self._switch[node.outputs[0]] = flag, truth
                         self._old[node.outputs[0]] = old
-        self._stock = {v: graph.maker[v].inputs[1] for v in graph.stock_restarts}
+        self._stock = {v: graph.producer[v].inputs[1] for v in graph.stock_restarts}
         #: Parts of the state that record the end, and so never change within an episode.
-        flags = {part: graph.flag(self._going_on(after)) for part, after in self._next.items()}
+        flags = {
+            part: graph.flag(self._within_episode(after)) for part, after in self._next.items()
+        }
         self._records = {part: flag for part, flag in flags.items() if self._is_only_at_end(flag)}
         self._reads = self._inputs_of_each()
 
     def clock_tests(self) -> Changes:
-        """Each test of clocks that ends an episode, and what turns it off."""
+        """Find each test of clocks that ends an episode, with a stand-in that turns it off."""
         graph, reads, clocks = self._graph, self._reads, set(self._next)
         while others := {part for part in clocks if not reads[self._next[part]] <= clocks}:
             clocks -= others
-        moving = {part for part in clocks if self._going_on(self._next[part]) != part}
+        moving = {part for part in clocks if self._within_episode(self._next[part]) != part}
         return {
             value: partial(_filled, graph.types[value].shape, not is_true)
             for value, is_true in self._causes
-            if value in graph.maker and graph.maker[value].name in COMPARISONS
+            if value in graph.producer and graph.producer[value].name in COMPARISONS
             if reads[value] <= clocks and reads[value] & moving
         }
 
     def tests_against(self, lengths: Collection[int], time: Any) -> Changes:
-        """The same for a count that is not plain to see, such as one entry of an array."""
+        """Find comparisons with an episode's length, each with a stand-in that turns it off.
+
+        This serves where `clock_tests` finds no clock, as when the count is one entry of an array.
+        The stand-in acts only if the count equals `time`, or is one behind it.
+        """
         graph, found = self._graph, {}
         numbers = {length - early for length in lengths for early in (0, 1)} - {0}
         for value in graph.sources([self._out.done]):
-            node = graph.maker.get(value)
+            node = graph.producer.get(value)
             if node and node.name in COMPARISONS and self._reads[value] & self._next.keys():
                 for side, bound in enumerate(node.inputs):
                     if graph.number(bound) in numbers:
@@ -120,7 +139,7 @@ class Ends:
         return found
 
     def restarts(self, limits: Changes, may_restart: bool) -> dict[Value, Value]:
-        """Each selection that begins a new episode, and its old side."""
+        """Find each selection that begins a new episode, with its input from the old episode."""
         # An end that winds the clock back is a restart, whoever wrote it.
         counted = {part for value in limits for part in self._reads[value] if part in self._next}
         clocks = [self._next[part] for part in counted - self._records.keys()]
@@ -135,15 +154,19 @@ class Ends:
         return self._stock | own
 
     def undoing(self, restart: Value, done: Any) -> Callable[..., Any]:
-        """What stands in for a restart, so that it does not happen at the episode's end."""
+        """Make a stand-in for a restart that keeps the old episode's value when it is `done`."""
         if restart in self._old:
-            index = self._graph.maker[restart].inputs.index(self._old[restart], 1)
+            index = self._graph.producer[restart].inputs.index(self._old[restart], 1)
             return lambda *inputs: inputs[index]
         # A wrapper may play on past its environment's end, and then that restart must stay.
         return lambda flag, *sides: jax.lax.select_n(flag & ~done, *sides)
 
     def hides_restart(self, limits: Changes, undone: Mapping[Value, Value]) -> bool:
-        """Whether a limit still changes both its clock and what is seen, as by a product."""
+        """Say whether a restart remains that is no selection, such as a product with `1 - done`.
+
+        The sign is that a limit still changes both its own clock and the observations, even with
+        the known restarts `undone`.
+        """
         counted = self._graph.sources(limits, undone) & self._next.keys()
         clocks, seen = [self._next[part] for part in counted], self._out.observations
         return all(
@@ -154,14 +177,14 @@ class Ends:
     def _is_only_at_end(self, fact: Fact) -> bool:
         return fact in self._causes and self._graph.types[fact[0]].size == 1
 
-    def _going_on(self, value: Value) -> Value:
-        """A value behind any selections that an end turns, unless it is itself a sign of one."""
+    def _within_episode(self, value: Value) -> Value:
+        """Look behind any selections that an end switches, unless the value itself marks an end."""
         while value in self._old and self._graph.flag(value) not in self._causes:
             value = self._old[value]
         return value
 
     def _inputs_of_each(self) -> dict[Value, frozenset[Value]]:
-        """The inputs on which each value depends while an episode goes on."""
+        """Find the inputs on which each value depends while an episode goes on."""
         graph, nothing = self._graph, frozenset[Value]()
         reads = {value: frozenset([value]) for value in graph.inputs}
         reads |= dict.fromkeys([*graph.constants, *self._records], nothing)
@@ -171,14 +194,14 @@ class Ends:
         return reads
 
     def _enough_for(self, value: Value, is_true: bool) -> set[Fact] | None:
-        """The facts of which any one makes `value` true, or false. None if it always is."""
+        """Find the facts of which any one makes `value` equal `is_true`. None if it always does."""
         if (value, is_true) not in self._known:
             found = self._enough_among_inputs(value, is_true)
             self._known[value, is_true] = None if found is None else found | {(value, is_true)}
         return self._known[value, is_true]
 
     def _enough_among_inputs(self, value: Value, is_true: bool) -> set[Fact] | None:
-        graph, node = self._graph, self._graph.maker.get(value)
+        graph, node = self._graph, self._graph.producer.get(value)
         if (number := graph.number(value)) is not None:
             return None if bool(number) == is_true else set()
         if node is None:
@@ -190,7 +213,7 @@ class Ends:
             down, up = (self._enough_for(node.inputs[0], truth) for truth in (False, True))
             return _any([_all([down, low]), _all([up, high]), _all([low, high])])
         if node.name == ("reduce_or" if is_true else "reduce_and") and graph.types[value].size == 1:
-            joined = graph.maker.get(node.inputs[0])
+            joined = graph.producer.get(node.inputs[0])
             if joined and joined.name in ("concatenate", "stack"):
                 return _any([self._enough_for(part, is_true) for part in joined.inputs])
         if node.name in GATHERINGS | {"or", "and"}:
@@ -214,7 +237,7 @@ def _filled(shape: tuple[int, ...], is_true: bool, *_: Any) -> Any:
 
 
 def _out_of_reach(comparison: Node, side: int, time: Any, *inputs: Any) -> Any:
-    """A comparison with its bound raised, if what it bounds has kept pace with the time."""
+    """Run a comparison with its bound raised, if what it bounds has kept pace with the time."""
     count, kind = inputs[1 - side], jnp.result_type(inputs[side])
     most = jnp.iinfo(kind).max if jnp.issubdtype(kind, jnp.integer) else jnp.inf
     is_time = (count == time) | (count == time - 1)

@@ -1,7 +1,6 @@
-"""A JaxMARL environment, or a wrapper of one, as a native world."""
+"""Plays a JaxMARL environment, or a wrapper of one, as a native world."""
 
-import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from jaxtyping import Array, Int, PRNGKeyArray
 
 from heedful.adapters import jaxmarl_traits as traits
 from heedful.adapters.endings import StepResult, last_step
+from heedful.adapters.jaxmarl_masks import leaf_shapes, mask_reader
 from heedful.adapters.jaxmarl_traits import is_jaxmarl
 from heedful.env.agent_layout import EVERYONE, MASK, AgentLayout, mask_in
 from heedful.env.base import Spec, TimeStep, World
@@ -27,22 +27,28 @@ FORMS = ("dict", "tuple", "array")
 
 
 class State(NamedTuple):
-    inner: Any
+    """A JaxMARL environment's state, with the number of steps taken in the episode."""
+
+    inner: Any  # the environment's own
     time: Int[Array, ""]
 
 
 class CallingConvention(NamedTuple):
-    """How an environment must be called."""
+    """How an environment takes its actions and its keys."""
 
-    form: str
-    raw_keys: bool
+    form: str  # one of `FORMS`
+    raw_keys: bool  # whether it needs keys as `jax.random.PRNGKey` makes them
 
 
 class JaxMARLWorld(World):
     """Plays an environment as its own `step` would, but keeps the last observation of an episode.
 
-    Agents stay until the episode ends, since in JaxMARL a fallen one goes on earning. If `order`
-    holds exactly the agents' names, as text, then rows follow it.
+    Agents stay until the episode ends, since in JaxMARL a fallen one goes on earning.
+
+    Args:
+        env: The environment, with any wrappers.
+        order: The agents' names as text, in the order that rows should follow. It is ignored unless
+            it holds exactly the environment's agents.
     """
 
     kind = "JaxMARL"
@@ -58,9 +64,10 @@ class JaxMARLWorld(World):
 
     @cached_property
     def agent_layout(self) -> AgentLayout:
+        """The agents and their spaces, noting whether masks come apart from the observations."""
         spaces, (seen, inner) = self._spaces, self._start
         offered = jax.eval_shape(self._masks, inner)
-        is_told = any(
+        has_separate_masks = any(
             mask is not None and mask_in(view, None) is None and role.each("discrete", "low")
             for view, mask, role in zip(
                 self._by_row(seen, "observations"),
@@ -69,7 +76,7 @@ class JaxMARLWorld(World):
                 strict=True,
             )
         )
-        return replace(spaces, info_keys=(MASK,) * is_told)
+        return replace(spaces, info_keys=(MASK,) if has_separate_masks else ())
 
     @cached_property
     def spec(self) -> Spec:
@@ -82,9 +89,8 @@ class JaxMARLWorld(World):
 
     def reset(self, key: PRNGKeyArray) -> tuple[State, TimeStep]:
         seen, inner = self._env.reset(_raw(key) if self._convention.raw_keys else key)
-        return State(inner, jnp.int32(0)), self._show(
-            self._by_row(seen, "observations"), inner, 0.0
-        )
+        now = self._show(self._by_row(seen, "observations"), inner, 0.0)
+        return State(inner, jnp.int32(0)), now
 
     def step(self, state: State, actions: Array, key: PRNGKeyArray) -> tuple[State, TimeStep]:
         time = state.time + 1
@@ -101,7 +107,7 @@ class JaxMARLWorld(World):
     @cached_property
     def _lengths(self) -> list[int]:
         with jax.ensure_compile_time_eval():
-            return traits.lengths(self._env)
+            return traits.episode_lengths(self._env)
 
     @cached_property
     def _last_step(self) -> Callable[..., tuple[StepResult, Array]]:
@@ -115,6 +121,7 @@ class JaxMARLWorld(World):
     def _transition(
         self, convention: CallingConvention, inner: Any, actions: list[Any], key: Any
     ) -> StepResult:
+        """Call the environment for one step, and check what it gives."""
         by_agent = dict(zip(self._rows, actions, strict=True))
         chosen: Any = {agent: by_agent[agent] for agent in self._agents}
         if convention.form != "dict":
@@ -122,23 +129,24 @@ class JaxMARLWorld(World):
             chosen = jnp.stack(chosen) if convention.form == "array" else chosen
         # The stock `step` only adds a restart to `step_env`, but its `jit` sorts a dict's keys.
         step = self._env.step if self._has_own_step else self._env.step_env
-        chosen = chosen if self._has_own_step else jax.tree.map(lambda x: x, chosen)
+        if not self._has_own_step:
+            chosen = jax.tree.map(lambda x: x, chosen)
         results = step(_raw(key) if convention.raw_keys else key, inner, chosen)
         if not isinstance(results, (tuple, list)) or len(results) != 5:
             raise UsageError("A step must return (observations, state, rewards, dones, infos).")
         seen, after, rewards, dones, _ = results
-        if _shapes(after) != _shapes(inner):
+        if leaf_shapes(after) != leaf_shapes(inner):
             raise UsageError("The state that a step gives has other shapes than that of a reset.")
         if not isinstance(dones, Mapping) or EVERYONE not in dones:
             raise UsageError(f"A step's dones lack {EVERYONE!r}, which says that an episode ended.")
         done = _scalar(dones[EVERYONE], f"dones[{EVERYONE!r}]").astype(bool)
-        paid = self._paid(rewards, convention)
-        return StepResult(self._by_row(seen, "observations"), after, paid, done)
+        reward = self._rewards(rewards, convention)
+        return StepResult(self._by_row(seen, "observations"), after, reward, done)
 
-    def _paid(self, rewards: Any, convention: CallingConvention) -> Array:
+    def _rewards(self, rewards: Any, convention: CallingConvention) -> Array:
         if isinstance(rewards, Mapping):
-            if strays := [key for key in rewards if key != EVERYONE and key not in self._agents]:
-                raise UsageError(f"A step pays a reward to {strays[0]!r}, which is not an agent.")
+            if unknown := [key for key in rewards if key != EVERYONE and key not in self._agents]:
+                raise UsageError(f"A step pays a reward to {unknown[0]!r}, which is not an agent.")
         elif convention.form == "dict" and self._agents != list(range(len(self._agents))):
             # Nothing says that its values are by agent rather than, say, by objective.
             raise UsageError("A step's rewards must be a dict with a number for each agent.")
@@ -146,7 +154,7 @@ class JaxMARLWorld(World):
         return jnp.stack([_scalar(reward, f"{agent}'s reward") for agent, reward in each])
 
     def _by_row(self, values: Any, what: str) -> list[Any]:
-        """From a dict by agent, or from a sequence in the order of the environment's agents."""
+        """Put values in row order, from a dict by agent or a sequence in the agents' own order."""
         if not isinstance(values, Mapping):
             is_list = isinstance(values, (tuple, list))
             shape: tuple[int, ...] = (len(values),) if is_list else getattr(values, "shape", ())
@@ -172,8 +180,8 @@ class JaxMARLWorld(World):
         return TimeStep(jnp.stack(rows), reward, action_mask=legal)
 
     def _masks(self, inner: Any) -> list[Any]:
-        """Each row's mask from outside its observation, or None."""
-        masks = self._mask_source(inner)
+        """Give each row's mask from outside its observation, or None."""
+        masks = self._read_masks(inner)
         if masks is None:
             return [None] * len(self._rows)
         if isinstance(masks, Mapping) and all(key in self._agents for key in masks):
@@ -181,45 +189,9 @@ class JaxMARLWorld(World):
         return self._by_row(masks, "action masks")
 
     @cached_property
-    def _mask_source(self) -> Callable[[Any], Any]:
-        for name in ("get_avail_actions", "get_legal_moves"):
-            method = getattr(self._env, name, None)
-            # JaxNav gives two ones whatever its actions are.
-            is_dummy = getattr(method, "__qualname__", "") == "JaxNav.get_avail_actions"
-            if method is None or (is_dummy and self._spaces.picks):
-                continue
-            if not self._is_stub(name):
-                return partial(_ask, method, self._way_to(traits.owner(self._env, name)))
-        return lambda inner: None
-
-    def _is_stub(self, name: str) -> bool:
-        """Whether a method for masks does nothing but say that it is not implemented."""
-        owner = traits.owner(self._env, name)
-        try:
-            jax.eval_shape(lambda state: getattr(owner, name)(state), self._state_of(owner))
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            if isinstance(error, NotImplementedError) and frames[-1].name == name:
-                return True
-            raise UsageError(f"The environment's {name} failed: {_brief(error)}") from error
-        return False
-
-    def _state_of(self, layer: Any) -> Any:
-        if layer is self._env:
-            return self._start[1]
-        return jax.eval_shape(lambda key: layer.reset(key)[1], self._key(self._needs_raw_start))
-
-    def _way_to(self, layer: Any) -> tuple[int, ...]:
-        """Where a wrapped environment's state lies in that of its wrappers."""
-        ways = list(_places(self._start[1], _outline(self._state_of(layer))))
-        if len(ways) > 1:  # JaxMARL's wrappers call it `env_state`
-            ways = [way for way in ways if all("env_state" in name for _, name in way)]
-        if len(ways) != 1:
-            raise UsageError(
-                f"{type(layer).__name__} has action masks, but its state cannot be told apart in"
-                f" {type(self._env).__name__}'s. Give the wrapper its own get_avail_actions."
-            )
-        return tuple(index for index, _ in ways[0])
+    def _read_masks(self) -> Callable[[Any], Any]:
+        key = self._key(self._needs_raw_start)
+        return mask_reader(self._env, self._start[1], key, is_discrete=self._spaces.picks > 0)
 
     @cached_property
     def _spaces(self) -> AgentLayout:
@@ -255,20 +227,20 @@ class JaxMARLWorld(World):
 
     @cached_property
     def _convention(self) -> CallingConvention:
-        """The first way of calling the environment in which it heeds every agent."""
+        """The first way of calling the environment in which every agent's action has an effect."""
         failures: list[Exception] = []
         for raw_keys in (False, True):
             for form in FORMS:
                 try:
-                    self._try(CallingConvention(form, raw_keys))
+                    self._check_convention(CallingConvention(form, raw_keys))
                 except Exception as error:
                     failures.append(error)
                 else:
                     return CallingConvention(form, raw_keys)
-        # A fault found in what a step gave says more than a step that could not be called.
+        # A mistake found in what a step gave says more than a step that could not be called.
         raise next((error for error in failures if isinstance(error, UsageError)), failures[0])
 
-    def _try(self, convention: CallingConvention) -> None:
+    def _check_convention(self, convention: CallingConvention) -> None:
         def first_step(actions: list[Any], key: PRNGKeyArray) -> StepResult:
             inner = self._env.reset(_raw(key) if convention.raw_keys else key)[1]
             return self._transition(convention, jax.tree.map(jnp.asarray, inner), actions, key)
@@ -288,7 +260,7 @@ class JaxMARLWorld(World):
 
 
 def _raw(key: PRNGKeyArray) -> Array:
-    """A key as the two numbers that `jax.random.PRNGKey` gives."""
+    """Turn a key into the two numbers that `jax.random.PRNGKey` gives."""
     data = jax.random.key_data(key)
     return data if data.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
 
@@ -300,39 +272,3 @@ def _scalar(value: Any, what: str) -> Array:
     if array.size != 1:
         raise UsageError(f"{what} must be one number, but its shape is {array.shape}.")
     return array.reshape(())
-
-
-def _ask(method: Callable[[Any], Any], way: Sequence[int], state: Any) -> Any:
-    for index in way:
-        state = _children(state)[index][1]
-    return method(state)
-
-
-def _children(tree: Any) -> list[tuple[Any, Any]]:
-    """The parts one level down, each with its path. A leaf has none."""
-    parts = jax.tree.leaves_with_path(tree, is_leaf=lambda part: part is not tree)
-    return [(path, part) for path, part in parts if path]
-
-
-def _shapes(tree: Any) -> list[tuple[int, ...]]:
-    return [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
-
-
-def _outline(tree: Any) -> Any:
-    return jax.tree.structure(tree), _shapes(tree)
-
-
-def _places(tree: Any, outline: Any) -> Iterator[tuple[tuple[int, str], ...]]:
-    """Each way to a part with this outline, as the index and the name of every turn."""
-    if _outline(tree) == outline:
-        yield ()
-        return
-    for index, (path, part) in enumerate(_children(tree)):
-        for rest in _places(part, outline):
-            yield (index, jax.tree_util.keystr(path)), *rest
-
-
-def _brief(error: Exception) -> str:
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    words = str(error).strip().partition("\n")[0]
-    return f"{type(error).__name__}: {words} ({place.filename}, line {place.lineno})"

@@ -19,18 +19,29 @@ Changes = Mapping[Value, Callable[..., Any]]  # functions that stand in for some
 
 
 class Node(NamedTuple):
-    name: str
+    """One operation of a `Graph`, with the values that it reads and makes."""
+
+    name: str  # of its JAX primitive
     run: Callable[[Sequence[Any]], Sequence[Any]]
     inputs: list[Value]
     outputs: list[Value]
 
 
 class Graph:
-    """A traced function as one list of operations, with its calls and branches opened up."""
+    """A traced function as one list of operations, with its calls and branches opened up.
+
+    Attributes:
+        nodes: The operations, in an order in which they can run.
+        producer: The operation that makes each value. Inputs and constants have none.
+        constants: The array of each value that tracing fixed.
+        types: The shape and dtype of each value.
+        inputs: The function's flattened arguments.
+        outputs: Its flattened results.
+    """
 
     def __init__(self, traced: ClosedJaxpr):
         self.nodes: list[Node] = []
-        self.maker: dict[Value, Node] = {}
+        self.producer: dict[Value, Node] = {}
         self.constants: dict[Value, Any] = {}
         self.types: list[Any] = []
         #: The selections with which `MultiAgentEnv.step` restarts.
@@ -44,7 +55,16 @@ class Graph:
         changes: Changes | None = None,
         wanted: Value | None = None,
     ) -> dict[Value, Any]:
-        """Every value, or only those that `changes` touch, on the way to `wanted` if given."""
+        """Compute the graph's values, or compute again those that some changes affect.
+
+        Args:
+            known: The inputs and constants. With `changes`, every value from an earlier run.
+            changes: Functions to use in place of the operations that make these values.
+            wanted: If given, operations that this value does not depend on are skipped.
+
+        Returns:
+            `known`, updated with all that was computed.
+        """
         values, changed = dict(known), set[Value]()
         needed = None if wanted is None else self.sources([wanted])
         for node in self.nodes:
@@ -59,7 +79,12 @@ class Graph:
         return values
 
     def sources(self, values: Iterable[Value], past: Mapping[Value, Value] = {}) -> set[Value]:
-        """All that `values` are made from, if each selection in `past` takes the side given."""
+        """Find every value that `values` depend on, themselves included.
+
+        Args:
+            values: Where to start.
+            past: Selections to see through, each with the one input that it is taken to choose.
+        """
         found = set(values)
         for node in reversed(self.nodes):
             if not found.isdisjoint(node.outputs):
@@ -67,18 +92,19 @@ class Graph:
         return found
 
     def flag(self, value: Value) -> Fact:
-        """What must hold for `value` to be true, behind any casts and negations."""
+        """Find the fact that makes `value` true, behind any casts and negations."""
         is_true = True
-        while (node := self.maker.get(value)) and (self.is_cast(node) or node.name == "not"):
+        while (node := self.producer.get(value)) and (self.is_cast(node) or node.name == "not"):
             value, is_true = node.inputs[0], is_true != (node.name == "not")
         return value, is_true
 
     def is_cast(self, node: Node) -> bool:
+        """Say whether an operation keeps its input's truth, and changes only its type or shape."""
         return node.name in CASTS or (node.name == "ne" and self.number(node.inputs[1]) == 0)
 
     def number(self, value: Value) -> float | None:
-        """The one number that fills an array, if tracing fixed it."""
-        while (node := self.maker.get(value)) and node.name in CASTS:
+        """Give the one number that fills an array if tracing fixed it, and None otherwise."""
+        while (node := self.producer.get(value)) and node.name in CASTS:
             value = node.inputs[0]
         if value not in self.constants or self.types[value].size != 1:
             return None
@@ -91,6 +117,7 @@ class Graph:
         return len(self.types) - 1
 
     def _open(self, traced: ClosedJaxpr, inputs: Sequence[Value]) -> list[Value]:
+        """Add a traced function's operations on these inputs, and give its outputs."""
         jaxpr = traced.jaxpr
         names = dict(zip(jaxpr.invars, inputs, strict=True))
         for variable, constant in zip(jaxpr.constvars, traced.consts, strict=True):
@@ -108,7 +135,7 @@ class Graph:
             selections = [e for e in jaxpr.eqns if e.primitive.name == "select_n"]
             last = [e.outvars[0] for e in selections if e.invars[0] is selections[-1].invars[0]]
             given = set(read(last)) & set(read(jaxpr.outvars))
-            self.stock_restarts.update(v for v in given if self.maker[v].name == "select_n")
+            self.stock_restarts.update(v for v in given if self.producer[v].name == "select_n")
         return read(jaxpr.outvars)
 
     def _add(self, equation: JaxprEqn, inputs: list[Value]) -> list[Value]:
@@ -130,10 +157,10 @@ class Graph:
             # Selecting between whole states would otherwise tie a clock to the selection's flag.
             node = Node("copy", list, node.inputs[1:2], node.outputs)
         self.nodes.append(node)
-        self.maker.update(dict.fromkeys(node.outputs, node))
+        self.producer.update(dict.fromkeys(node.outputs, node))
 
     def _original(self, value: Value) -> Value:
-        while (node := self.maker.get(value)) and node.name in ("copy", "convert_element_type"):
+        while (node := self.producer.get(value)) and node.name in ("copy", "convert_element_type"):
             if self.types[node.inputs[0]].dtype != self.types[value].dtype:
                 break
             value = node.inputs[0]

@@ -19,67 +19,72 @@ LENGTH = re.compile(
 OPPONENT = re.compile(r"adversar|enem(y|ies)|opponent|(^|_)prey", re.IGNORECASE)
 
 
-def is_jaxmarl(made: Any) -> bool:
-    """Whether an object has JaxMARL's interface, by descent, by wrapping or by imitation."""
-    if isinstance(made, _base()):
+def is_jaxmarl(candidate: Any) -> bool:
+    """Say whether an object has JaxMARL's interface, by descent, by wrapping or by imitation."""
+    if isinstance(candidate, _base()):
         return True
-    if isinstance(made, type) or not hasattr(made, "agents") or not hasattr(made, "reset"):
+    if isinstance(candidate, type):
         return False
-    if hasattr(made, "step_env"):
+    if not hasattr(candidate, "agents") or not hasattr(candidate, "reset"):
+        return False
+    if hasattr(candidate, "step_env"):
         return True
     try:
-        inspect.signature(made.step).bind("key", "state", "actions")
+        inspect.signature(candidate.step).bind("key", "state", "actions")
     except (AttributeError, TypeError, ValueError):
         return False
     return True
 
 
 def has_own_step(env: Any) -> bool:
-    """Whether `step` may do more than call `step_env` and restart."""
+    """Say whether `step` may do more than call `step_env` and restart at an episode's end."""
     step = inspect.getattr_static(env, "step", None)
     is_stock = any(step is vars(base)["step"] for base in _base())
     return hasattr(env, "step") and not is_stock
 
 
-def layers(env: Any) -> list[Any]:
-    """An environment and those that it wraps, from the outside in."""
+def wrapper_chain(env: Any) -> list[Any]:
+    """List an environment and those that it wraps, from the outside in."""
     found = [env]
-    for layer in found:
-        for part in getattr(layer, "__dict__", {}).values():
+    for member in found:
+        for part in getattr(member, "__dict__", {}).values():
             if not any(part is known for known in found) and is_jaxmarl(part):
                 found.append(part)
     return found
 
 
 def owner(env: Any, name: str) -> Any:
-    """The layer that has a method, which the wrappers around it only pass on."""
-    having = (x for x in layers(env) if inspect.getattr_static(x, name, None) is not None)
+    """Find the wrapper or environment that defines a method, which those around it only pass on."""
+    having = (x for x in wrapper_chain(env) if inspect.getattr_static(x, name, None) is not None)
     return next(having, env)
 
 
 def is_a(env: Any, name: str) -> bool:
-    """Whether some layer is of one of JaxMARL's classes."""
-    classes = (base for layer in layers(env) for base in type(layer).__mro__)
+    """Say whether an environment is, or wraps, an instance of JaxMARL's class with this name."""
+    classes = (base for member in wrapper_chain(env) for base in type(member).__mro__)
     return any(c.__name__ == name and c.__module__.startswith("jaxmarl.") for c in classes)
 
 
-def lengths(env: Any) -> list[int]:
-    """The numbers of steps at which a time limit may lie."""
+def episode_lengths(env: Any) -> list[int]:
+    """List the numbers of steps at which a time limit may lie, judging by the settings' names."""
     found: list[int] = []
-    for layer in layers(env):
-        settings = {name: n for name, value in _settings(layer) if (n := _count(value))}
+    for member in wrapper_chain(env):
+        settings = {name: n for name, value in _settings(member) if (n := _positive_int(value))}
         found += [settings["max_steps"]] if "max_steps" in settings else settings.values()
-    repeats = _count(getattr(env, "action_repeat", 1)) or 1  # MABrax counts each repeat
+    repeats = _positive_int(getattr(env, "action_repeat", 1)) or 1  # MABrax counts each repeat
     return sorted({*found, *(-(-length // repeats) for length in found)})
 
 
 def sides(env: Any) -> tuple[tuple[str, ...], ...]:
-    """The groups of agents that an environment sets against each other, if it does."""
+    """List the groups of agents that an environment sets against each other, or () if none."""
     if is_a(env, "SimpleFacmacMPE"):  # it lists its prey as agents, but moves them by a script
         return ()
     agents = [str(agent) for agent in env.agents]
     teams = getattr(env, "teams", None)
-    teams = teams.values() if isinstance(teams, Mapping) else teams if _is_list(teams) else ()
+    if isinstance(teams, Mapping):
+        teams = teams.values()
+    elif not _is_list(teams):
+        teams = ()
     groups = [_names(team) for team in teams or () if _is_list(team)]
     if not any(name in group for group in groups for name in agents):
         named = {name: getattr(env, name, ()) for name in ("adversaries", "enemies", "opponents")}
@@ -99,17 +104,18 @@ def sides(env: Any) -> tuple[tuple[str, ...], ...]:
 
 
 def _base() -> tuple[type, ...]:
+    """Give JaxMARL's base class in a tuple, which is empty if JaxMARL has not been imported."""
     module = sys.modules.get("jaxmarl.environments.multi_agent_env")  # its user has imported it
     return (module.MultiAgentEnv,) if module else ()
 
 
-def _settings(layer: Any) -> Iterator[tuple[str, Any]]:
-    """Those that may be lengths, among its attributes and in any bundles of parameters."""
-    for name in dir(layer):
+def _settings(member: Any) -> Iterator[tuple[str, Any]]:
+    """Yield the attributes that may be lengths, and such entries of any bundle of parameters."""
+    for name in dir(member):
         if LENGTH.search(name) and not name.startswith("__"):
             with suppress(Exception):  # a property that fails is no setting
-                yield name, getattr(layer, name)
-    for bundle in getattr(layer, "__dict__", {}).values():
+                yield name, getattr(member, name)
+    for bundle in getattr(member, "__dict__", {}).values():
         if inspect.isfunction(bundle):  # STORM's step is a closure over its settings
             bundle = inspect.getclosurevars(bundle).nonlocals
         elif isinstance(bundle, tuple) and hasattr(bundle, "_asdict"):
@@ -120,8 +126,8 @@ def _settings(layer: Any) -> Iterator[tuple[str, Any]]:
             yield from ((f".{key}", x) for key, x in bundle.items() if LENGTH.search(str(key)))
 
 
-def _count(value: Any) -> int:
-    """A positive whole number, or 0 if `value` is anything else."""
+def _positive_int(value: Any) -> int:
+    """Give `value` if it is a positive whole number, and 0 otherwise."""
     if isinstance(value, (int, float)) or getattr(value, "shape", None) == ():
         number = np.asarray(value)
         if number.dtype.kind in "iuf" and 0 < number < 2**31 and number % 1 == 0:
@@ -134,4 +140,6 @@ def _is_list(value: Any) -> bool:
 
 
 def _names(group: Any) -> set[str]:
-    return set(map(str, group)) if _is_list(group) else {group} if isinstance(group, str) else set()
+    if isinstance(group, str):
+        return {group}
+    return set(map(str, group)) if _is_list(group) else set()

@@ -1,4 +1,4 @@
-"""A few steps of some PettingZoo environments, to learn what their spaces do not say."""
+"""Plays a few steps of a PettingZoo environment, to learn what its spaces do not say."""
 
 import random
 from collections.abc import Iterator
@@ -20,58 +20,69 @@ LARGEST_ORIGIN = 1e19  # a clock in nanoseconds is below it, and a stand-in for 
 
 
 class Survey(NamedTuple):
-    origins: Origins
-    mask_source: np.ndarray  # [agents]
+    """What playing an environment showed that its spaces do not."""
+
+    origins: Origins  # offsets for observed values that lie far from 0
+    mask_source: np.ndarray  # [agents] where each one's action mask was found, as in `Arrays`
 
 
-def survey(table: EnvBatch) -> Survey:
-    """Refuses environments that share state. `table` holds `INSTANCES` new ones."""
+def survey(batch: EnvBatch) -> Survey:
+    """Play a few random steps, to find the observations' origins and where action masks are.
+
+    Args:
+        batch: `INSTANCES` new instances of the environment.
+
+    Raises:
+        UsageError: If the instances share state, so that stepping one changes another.
+    """
     # Each is played once, since some differ on their second use whatever the seed.
-    alone, again = list(_play(table, slot=0, seed=0)), list(_play(table, slot=1, seed=0))
-    other = list(_play(table, slot=1, seed=1))  # first, so that its own faults keep their names
-    if _is_same(alone, again) and _shares_state(table, alone):
+    alone, again = list(_play(batch, slot=0, seed=0)), list(_play(batch, slot=1, seed=0))
+    other = list(
+        _play(batch, slot=1, seed=1)
+    )  # first, so that its errors are not put down to sharing
+    if _is_same(alone, again) and _shares_state(batch, alone):
         raise UsageError(
             f"Stepping one environment changed what another showed. {SHARED} Look for a list, a"
             " dict or a random generator that belongs to its class or module."
         )
     seen = Arrays._make(map(np.stack, zip(*alone, *other, strict=True)))
-    return Survey(_origins(table.agent_layout, seen), seen.mask_source.max(0))
+    return Survey(_origins(batch.agent_layout, seen), seen.mask_source.max(0))
 
 
-def _shares_state(table: EnvBatch, alone: list[Arrays]) -> bool:
+def _shares_state(batch: EnvBatch, alone: list[Arrays]) -> bool:
     """Whether an episode changes whenever another is played beside it, and only then.
 
     One trial would not do: an environment that reads a clock or ignores its seed differs by chance.
     """
     for _ in range(CONFIRMATIONS):
         with suppress(Exception):  # each has been played alone, so the neighbour is to blame
-            if _is_same(alone, list(_play_beside_another(table))):
+            if _is_same(alone, list(_play_beside_another(batch))):
                 return False
-        if not _is_same(alone, list(_play(table, slot=0, seed=0))):
+        if not _is_same(alone, list(_play(batch, slot=0, seed=0))):
             return False
     return True
 
 
-def _play(table: EnvBatch, slot: int, seed: int) -> Iterator[Arrays]:
-    """One environment's steps, with random legal actions."""
-    layout, rng, order = table.agent_layout, np.random.default_rng(seed), RESET
+def _play(batch: EnvBatch, slot: int, seed: int) -> Iterator[Arrays]:
+    """Yield the steps of the environment in one slot, with random legal actions."""
+    layout, rng, order = batch.agent_layout, np.random.default_rng(seed), RESET
     actions = np.zeros((len(layout.agents), layout.picks + layout.controls))
     for time in range(STEPS):
         orders = np.where(np.arange(INSTANCES) == slot, order, WAIT)
         seeds = np.full(INSTANCES, seed * STEPS + time)
-        arrays = table.play(orders, seeds, np.stack([layout.units.convert(actions)] * INSTANCES))
+        arrays = batch.play(orders, seeds, np.stack([layout.units.convert(actions)] * INSTANCES))
         shown = Arrays._make(array[slot] for array in arrays)
         yield shown
         order, actions = RESET if shown.truncated else STEP, rng.uniform(-1, 1, actions.shape)
         if layout.picks:
             legal = shown.action_mask[:, : layout.picks * layout.options]
-            luck = legal * (1 + rng.random(legal.shape))
-            actions[:, : layout.picks] = luck.reshape(len(luck), layout.picks, -1).argmax(-1)
+            noise = legal * (1 + rng.random(legal.shape))
+            actions[:, : layout.picks] = noise.reshape(len(noise), layout.picks, -1).argmax(-1)
 
 
-def _play_beside_another(table: EnvBatch) -> Iterator[Arrays]:
-    neighbour = _play(table, slot=1, seed=1)
-    for shown in _play(table, slot=2, seed=0):
+def _play_beside_another(batch: EnvBatch) -> Iterator[Arrays]:
+    neighbour = _play(batch, slot=1, seed=1)
+    for shown in _play(batch, slot=2, seed=0):
         yield shown
         with _keeping_global_generators():
             next(neighbour)
@@ -79,7 +90,7 @@ def _play_beside_another(table: EnvBatch) -> Iterator[Arrays]:
 
 @contextmanager
 def _keeping_global_generators() -> Iterator[None]:
-    """Drawing from the same generator is no fault: the episodes are still independent."""
+    """Undo a block's global draws. Sharing a generator is harmless: episodes stay independent."""
     states = np.random.get_state(), random.getstate()
     yield
     np.random.set_state(states[0])
@@ -92,7 +103,7 @@ def _is_same(first: list[Arrays], second: list[Arrays]) -> bool:
 
 
 def _origins(layout: AgentLayout, seen: Arrays) -> Origins:
-    """Where values lie far from 0. Agents of one role share an origin wherever they can."""
+    """Find the values that lie far from 0. Agents of one role share an origin where they can."""
     roles, found = np.array(layout.role_of), []
     by_role = [
         _narrow(seen.observation[:, roles == role][seen.alive[:, roles == role]])
@@ -105,7 +116,7 @@ def _origins(layout: AgentLayout, seen: Arrays) -> Origins:
 
 
 def _narrow(readings: np.ndarray) -> dict[int, float]:
-    """From [readings, values]: the least reading of each value that stays in a narrow band."""
+    """Give the least reading of each value that stays in a narrow band, of [readings, values]."""
     readings = readings[np.isfinite(readings).all(1)]
     if not len(readings):
         return {}
