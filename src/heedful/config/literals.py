@@ -20,7 +20,13 @@ class Null(str):
 
 
 def parse_value(text: str) -> Any:
-    """Numbers, truth values, lists and the like as they are usually typed. The rest is text."""
+    """Read a setting's value as it is typed: a number, a truth value, a list or the like.
+
+    Anything else is taken as text.
+
+    Raises:
+        UsageError: If it starts with a bracket and seems meant as a literal, but is not one.
+    """
     text = text.strip()
     if text.lower() in NULLS and text != "None":
         return Null(text)
@@ -39,12 +45,21 @@ def parse_value(text: str) -> Any:
 
 
 def parse_expression(text: str) -> ast.expr:
+    """Parse text as one Python expression, without running it."""
     with warnings.catch_warnings(action="ignore"):  # about text that is nearly Python
         return ast.parse(text, mode="eval").body
 
 
 def read_literal(expression: ast.expr, bare_words: bool = True) -> Any:
-    """As `ast.literal_eval`, with `WORDS` and, if `bare_words`, with any other word as text."""
+    """Evaluate an expression as `ast.literal_eval` does, but also accept the `WORDS`.
+
+    Args:
+        expression: From `parse_expression`.
+        bare_words: Whether any other name is taken as text, so that `[a, b]` needs no quotes.
+
+    Raises:
+        ValueError: If it is no literal. Odd input may raise the others in `UNREADABLE`.
+    """
 
     class Words(ast.NodeTransformer):
         def visit_Call(self, node: ast.Call) -> ast.AST:
@@ -62,7 +77,7 @@ def read_literal(expression: ast.expr, bare_words: bool = True) -> Any:
 
 
 def is_literal(value: Any) -> bool:
-    """Whether `as_text` and `parse_value` would give a value back as it is."""
+    """Say whether a value is plain data, which `as_text` and `parse_value` give back as it is."""
     if type(value) in (list, tuple, set):
         return all(map(is_literal, value))
     if type(value) is dict:
@@ -71,7 +86,7 @@ def is_literal(value: Any) -> bool:
 
 
 def as_text(value: Any) -> str:
-    """What a user would type for a literal, alone or in a list with commas between."""
+    """Write a literal as a user would type it, alone or in a list with commas between."""
     if type(value) is not str:
         return repr(value)
     is_plain = value.isprintable() and not {*OPENING, *CLOSING, *QUOTES, ","} & set(value)
@@ -79,7 +94,7 @@ def as_text(value: Any) -> str:
 
 
 def same(first: Any, second: Any) -> bool:
-    """Equal, and of the same types throughout."""
+    """Say whether two values are equal and of the same types throughout, so that 1 is not 1.0."""
     if type(first) is not type(second):
         return False
     if isinstance(first, (list, tuple)):
@@ -90,7 +105,7 @@ def same(first: Any, second: Any) -> bool:
 
 
 def split_list(text: str) -> list[str]:
-    """At the commas that are outside all brackets and quotes. Blank items are dropped."""
+    """Split text at the commas that are outside all brackets and quotes, and drop blank items."""
     items, depth, quote, is_escaped = [""], 0, "", False
     for letter in text:
         if quote:
@@ -101,14 +116,19 @@ def split_list(text: str) -> list[str]:
         elif letter == "," and not depth:
             items.append("")
             continue
-        else:
-            depth += (letter in OPENING) - (letter in CLOSING)
+        elif letter in OPENING:
+            depth += 1
+        elif letter in CLOSING:
+            depth -= 1
         items[-1] += letter
     return [item.strip() for item in items if item.strip()]
 
 
 def to_json(value: Any) -> Any:
-    """A literal as JSON. One that JSON would change, such as a tuple, is `{"python": text}`."""
+    """Turn a literal into a value that JSON keeps as it is.
+
+    One that JSON would change, such as a tuple, becomes `{"python": text}`.
+    """
     try:
         if same(json.loads(json.dumps(value, allow_nan=False)), value) and not _is_tagged(value):
             return value
@@ -118,6 +138,7 @@ def to_json(value: Any) -> Any:
 
 
 def from_json(value: Any) -> Any:
+    """Recover the literal that `to_json` was given."""
     return parse_value(str(value[TAG])) if _is_tagged(value) else value
 
 

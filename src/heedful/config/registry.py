@@ -25,8 +25,10 @@ UNWRITTEN = "(...)"
 
 
 class Entry(NamedTuple):
-    factory: str
-    about: str
+    """Describes a built-in world or method without importing it."""
+
+    factory: str  # its class, in the module that has its name
+    about: str  # one line, for a listing
 
 
 BUILT_IN: dict[Kind, dict[str, Entry]] = {
@@ -58,7 +60,7 @@ BUILT_IN: dict[Kind, dict[str, Entry]] = {
 
 
 class Name(NamedTuple):
-    """The parts of `place:attribute(arguments)`. A built-in name is all attribute."""
+    """The parts of a name such as `place:attribute(arguments)`. A built-in one is all attribute."""
 
     place: str
     attribute: str
@@ -66,17 +68,22 @@ class Name(NamedTuple):
 
     @classmethod
     def of(cls, name: str) -> "Name":
+        """Split a name into its parts."""
         found = re.fullmatch(r"(.*?):([\w.<>-]*)(\(.*\))?", name, re.DOTALL)
         return cls(*found.groups("")) if found else cls("", name, "")
 
     @property
     def bare(self) -> str:
-        """Without the arguments."""
+        """The name without its arguments."""
         return f"{self.place}:{self.attribute}" if self.place else self.attribute
 
 
 def name_of(kind: Kind, given: str | Factory) -> str:
-    """The name under which a run records a world or a method."""
+    """Give the name under which a run records a world or a method.
+
+    Raises:
+        UsageError: If `given` is neither a built-in name, nor `place:name`, nor a factory.
+    """
     if not isinstance(given, str):
         if not callable(given):
             raise UsageError(
@@ -94,7 +101,7 @@ def name_of(kind: Kind, given: str | Factory) -> str:
 
 
 def command_name(kind: Kind, given: str | Factory) -> str | None:
-    """What a command would call a factory. None if it cannot be named, as a lambda cannot."""
+    """Give the name by which a command could load a factory. It is None for, say, a lambda."""
     if isinstance(given, str):
         return name_of(kind, given)
     named, arguments = _unbound(given)
@@ -107,9 +114,13 @@ def command_name(kind: Kind, given: str | Factory) -> str | None:
 
 
 def load(kind: Kind, name: str) -> Factory:
-    """The factory with a built-in name, or the one at `module:name` or `path/file.py:name`.
+    """Import the factory with a built-in name, or the one at `module:name` or `path/file.py:name`.
 
-    Literal arguments in brackets after the name are bound to it.
+    This runs the module's code. Literal arguments in brackets after the name are bound to the
+    factory.
+
+    Raises:
+        UsageError: If there is no such factory, or importing it fails.
     """
     if ":" not in name:
         name = name_of(kind, name)
@@ -132,7 +143,7 @@ def _inside(module: ModuleType | None, attribute: str) -> Any:
 
 
 def _unbound(factory: Any) -> tuple[Any, str]:
-    """The class or function in a factory, and the arguments that are bound to it, as text."""
+    """Give the class or function in a factory, and the arguments that are bound to it, as text."""
     if not isinstance(factory, partial):
         return (factory, "") if hasattr(factory, "__qualname__") else (type(factory), UNWRITTEN)
     named, inner = _unbound(factory.func)

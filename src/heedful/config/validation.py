@@ -24,17 +24,34 @@ UNSTORED = object()
 
 
 def schema_of(factory: Factory) -> type[BaseModel]:
-    """A factory's keyword arguments are its settings, and their annotations are the limits."""
+    """Make the schema of a factory's settings from its signature.
+
+    Its keyword arguments are the settings, and their annotations are the limits.
+    """
     try:
         signature = inspect.signature(factory)
     except ValueError:  # written in C, or a partial whose arguments do not fit
         return create_model("Arguments", __config__=LENIENT | {"extra": "allow"})
-    return _schema(_Keyed(factory, signature))
+    return _schema(_FactoryKey(factory, signature))
 
 
 def validated(section: str, schema: type[BaseModel], given: dict[str, Any]) -> dict[str, Any]:
-    """Every setting of a section, as literals. A default that is no literal is left out."""
-    given = {name: _meant(value, schema.model_fields.get(name)) for name, value in given.items()}
+    """Check the settings that were given for a section, and fill in the defaults.
+
+    Args:
+        section: Its name, such as "world", for messages.
+        schema: What settings it has.
+        given: Values by name, without the section.
+
+    Returns:
+        Every setting, as a literal that a run can store. A default that is no literal is left out.
+
+    Raises:
+        UsageError: If a setting is unknown, missing or out of bounds, or cannot be stored.
+    """
+    given = {
+        name: _interpreted(value, schema.model_fields.get(name)) for name, value in given.items()
+    }
     values = _parsed(section, schema, given)
     stored = {name: value for name, value in values.items() if is_literal(value)}
     for name in given.keys() - stored.keys():
@@ -58,7 +75,16 @@ def validated(section: str, schema: type[BaseModel], given: dict[str, Any]) -> d
 def arguments(
     section: str, schema: type[BaseModel], stored: dict[str, Any], given: Collection[str]
 ) -> dict[str, Any]:
-    """What a factory is called with: the settings that were `given`, or are not its defaults."""
+    """Turn a section's stored settings into the keyword arguments of its factory.
+
+    A setting is passed only if the user gave it or it differs from the factory's default.
+
+    Args:
+        section: Its name, such as "world".
+        schema: What settings it has.
+        stored: What `validated` returned.
+        given: The full keys that the user set, such as "world.size".
+    """
     passed = {
         name: copy.deepcopy(value)  # which the factory may change
         for name, value in stored.items()
@@ -103,7 +129,7 @@ def _shown(value: Any) -> str:
 
 
 def _without_numpy(value: Any) -> Any:
-    """With Python's numbers in place of NumPy's."""
+    """Put Python's numbers in place of NumPy's."""
     if type(value) in (list, tuple, set):
         return type(value)(map(_without_numpy, value))
     if type(value) is dict:
@@ -111,8 +137,8 @@ def _without_numpy(value: Any) -> Any:
     return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value
 
 
-def _meant(value: Any, field: FieldInfo | None) -> Any:
-    """The word `none` is None, unless the setting wants text."""
+def _interpreted(value: Any, field: FieldInfo | None) -> Any:
+    """Take the word `none` as None, unless the setting wants text."""
     if type(value) not in (str, Null) or value.lower() not in NULLS:
         return _without_numpy(value)
     word = str(value)
@@ -134,7 +160,7 @@ def _fits(value: Any, field: FieldInfo) -> bool:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _Keyed:
+class _FactoryKey:
     """A factory as the key of a cache, whether or not it can be hashed."""
 
     factory: Factory
@@ -148,7 +174,7 @@ class _Keyed:
 
 
 @lru_cache(maxsize=64)
-def _schema(key: _Keyed) -> type[BaseModel]:
+def _schema(key: _FactoryKey) -> type[BaseModel]:
     parameters, hints = key.signature.parameters.values(), _hints(key.factory)
     fields: dict[str, Any] = {
         p.name: (_checkable(hints.get(p.name, p.annotation), p.default), _default_of(p))
@@ -179,7 +205,10 @@ def _hints(factory: Any) -> dict[str, Any]:
 
 
 def _checkable(hint: Any, default: Any) -> Any:
-    """An annotation, widened to take a default of None. Any if it is, say, an array's."""
+    """Give an annotation that pydantic can check, or Any if it cannot, as with an array's.
+
+    It is widened to take a default of None.
+    """
     if hint is inspect.Parameter.empty or hint is Any or isinstance(hint, str):
         return type(default) if isinstance(default, Enum) else Any
     try:

@@ -41,18 +41,25 @@ Files = dict[str, bytes]
 
 
 class Cluster:
-    """A connection to a scheduler, from `connected`."""
+    """Trains jobs on the workers of a Dask scheduler. `connected` makes one."""
 
     def __init__(self, client: Client):
         self._client = client
 
     def hardware(self) -> str:
-        """What `compiler.device` says on a worker."""
+        """Name a worker's kind of device, as `xla.options.device` does there."""
         with waiting_for("a worker of the cluster to be free"):
             return self._client.submit(_hardware, pure=False).result()
 
     def train_all(self, jobs: Sequence[Job], bytes_each: int, on_wait: Callable[[], None]) -> None:
-        """Train each job or record its failure, and call `on_wait` now and then meanwhile."""
+        """Train each unfinished job on the cluster, or record its failure in its folder.
+
+        Args:
+            jobs: The runs. Their files are copied to their folders on this machine as they train.
+            bytes_each: Unused, since the scheduler places the jobs. `local_pool.train_all` needs
+                it.
+            on_wait: Called now and then meanwhile, to show progress.
+        """
         client, tasks, stamps = self._client, dict[str, tuple[Future, Job]](), dict[str, str]()
         with ExitStack() as stack:
             stack.callback(lambda: client.cancel([future for future, _ in tasks.values()]))
@@ -75,6 +82,11 @@ class Cluster:
 
 @contextmanager
 def connected(address: str) -> Iterator[Cluster]:
+    """Connect to the Dask scheduler at an address, for the length of the block.
+
+    Raises:
+        UsageError: If none answers there.
+    """
     client = None
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
@@ -98,7 +110,7 @@ def _collect(future: Future, job: Job) -> None:
 
 
 def _pickled(job: Job) -> bytes:
-    """With the user's own code inside it. Installed packages must be on the workers already."""
+    """Pickle a job with the user's code inside. Installed packages must be on the workers."""
     recipe = replace(job.recipe, allowed=dict(job.recipe.outside_code()))
     already = list_registry_pickle_by_value()
     with ExitStack() as stack:
@@ -112,7 +124,7 @@ def _pickled(job: Job) -> bytes:
 
 
 def _packed(folder: Path) -> Files:
-    """Read backwards, so that while a run goes on, no file is older than one that counts on it."""
+    """Read a run's files backwards, so that none is older than one that counts on it."""
     files = {}
     for name in reversed(COPIED):
         for path in sorted(folder.glob(name), reverse=True):
@@ -139,7 +151,7 @@ def _unpack(files: Files, folder: Path) -> None:
 
 @contextmanager
 def _trainer() -> Iterator[Worker]:
-    """A process, because Dask cannot stop a thread."""
+    """Start a process to train in, because Dask cannot stop a thread."""
     worker = Worker(local_pool.Trainer, grace=0, variables={})
     try:
         yield worker
@@ -154,7 +166,7 @@ def _hardware() -> str:
 
 
 def _finish(key: str, pickled: bytes, files: Files) -> tuple[Files, str | None]:
-    """Gives the run's files, and why it failed if it did. It stops once nobody waits for it."""
+    """Train a run to its end, or until nobody waits for it. Give its files and any failure."""
     client, address = get_client(), get_worker().address
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -183,6 +195,6 @@ def _finish(key: str, pickled: bytes, files: Files) -> tuple[Files, str | None]:
 
 
 def _forget(key: str, dask_scheduler: Any) -> None:
-    """Run on the scheduler, for a copy that came just after its task was dropped."""
+    """Drop from the scheduler a copy that came just after its task was dropped."""
     if key not in dask_scheduler.tasks:
         dask_scheduler.task_metadata.pop(key, None)

@@ -34,21 +34,35 @@ PROCESS_BYTES, MOST_GROWTH = 2**30, 2**29
 
 
 class Trainer:
-    """What a worker process does. Its methods are the requests that a parent can make."""
+    """Trains runs inside a worker process. Its methods are the requests that a parent can make."""
 
     title = "The run"
 
     def settle(self, cores: list[int], count: int) -> None:
+        """Set the process up for its share of the machine, before it trains anything.
+
+        Args:
+            cores: The cores to pin it to, or none to leave it free.
+            count: How many cores its environments' processes may use.
+        """
         if cores:
             os.sched_setaffinity(0, cores)  # before JAX starts, since it sizes its threads by this
         os.environ["LOKY_MAX_CPU_COUNT"] = str(count)  # for its environments' processes
         keep_compilations()
 
     def hardware(self) -> str:
+        """Name this process's kind of device, as `xla.options.device` does."""
         return device()
 
     def train(self, pickled: bytes, out: str) -> int:
-        """Gives the bytes that this process holds afterwards."""
+        """Train a job, from `pickled`, in the folder `out`.
+
+        Returns:
+            The bytes of memory that this process holds afterwards.
+
+        Raises:
+            TrainingError: If training fails, or the user's code was edited after the job was made.
+        """
         job = replace(pickle.loads(pickled), out=Path(out))
         for file, text in job.sources.items():
             if digest_of_source(Path(file)) != text:
@@ -60,11 +74,18 @@ class Trainer:
         return psutil.Process().memory_info().rss
 
     def close(self) -> None:
+        """Do nothing: a worker calls this as it exits, and a trainer holds nothing open."""
         pass
 
 
 def train_all(jobs: Sequence[Job], bytes_each: int, on_wait: Callable[[], None]) -> None:
-    """Train each job or record its failure, and call `on_wait` now and then meanwhile."""
+    """Train each job on this machine, or record its failure in its folder.
+
+    Args:
+        jobs: The runs.
+        bytes_each: The memory that one run needs, which limits how many train at once.
+        on_wait: Called now and then meanwhile, to show progress.
+    """
     if not on_cpu():  # processes would fight over an accelerator's memory
         for group in together(jobs, most=max(memory_limit() // (2 * bytes_each), 1)):
             _train_here(group, on_wait)
@@ -86,19 +107,23 @@ def train_all(jobs: Sequence[Job], bytes_each: int, on_wait: Callable[[], None])
 
 
 def together(jobs: Sequence[Job], most: int) -> Iterator[list[Job]]:
-    """Groups of at most `most` jobs that differ only in their seeds."""
+    """Group neighbouring jobs that differ only in their seeds, at most `most` to a group."""
     for _, alike in groupby(jobs, lambda job: replace(job.recipe, seed=0)):
         seeds = list(alike)
         yield from (seeds[first : first + most] for first in range(0, len(seeds), most))
 
 
 def pickled(job: Job) -> bytes:
-    """Without its folder, since one system's kind of path cannot be read on another."""
+    """Pickle a job for another process.
+
+    Its folder is left out, since one system's kind of path cannot be read on another.
+    """
     with blaming("The world or method cannot be sent to another process"):
         return cloudpickle.dumps(replace(job, out=None))  # type: ignore[arg-type]
 
 
 def record_failure(job: Job, error: str) -> None:
+    """Log why a job failed, and write the reason in its folder."""
     log.warning("%s failed, and the other runs go on. %s", job.out, error)
     job.out.mkdir(parents=True, exist_ok=True)
     write_json(job.out / FAILURE, {"error": error})
@@ -113,6 +138,10 @@ class _Pool:
         self._lock, self._is_closed = threading.Lock(), False
 
     def serve(self, cores: list[int]) -> None:
+        """Train jobs from the queue until it is empty, in a process that is pinned to `cores`.
+
+        A new process takes over after a failure, or once the old one has grown too much.
+        """
         worker, first_size = None, 0
         while (job := self._next()) is not None:
             try:
@@ -136,6 +165,7 @@ class _Pool:
                 worker = None
 
     def close(self) -> None:
+        """Stop every worker, and hand out no more jobs."""
         with self._lock:
             self._is_closed, running = True, [*self._workers]
         close_all(running)

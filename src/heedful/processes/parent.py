@@ -1,4 +1,4 @@
-"""A parent's end of a worker process."""
+"""Starts a worker process, sends it requests and stops it."""
 
 import os
 import pickle
@@ -20,10 +20,14 @@ CLOSING_SECONDS = 15.0
 
 
 class Worker:
-    """A new interpreter that makes one `service` and runs its methods on request.
+    """A new interpreter that makes one object and runs its methods on request.
 
-    The service has a `title` for messages, and a `close`. With `grace`, it is closed even if it
-    is stopped in mid-request. `variables` are defaults for the process's environment.
+    Args:
+        service: What the process calls, with no arguments, to make the object. It must pickle. It
+            and the object have a `title` for messages, and the object has a `close`.
+        grace: The seconds that the process has to close the object if its parent dies. Above 0, the
+            object is closed even when it is stopped in mid-request. With 0 it is just killed.
+        variables: Defaults for the process's environment variables.
     """
 
     def __init__(self, service: Any, grace: float, variables: Mapping[str, str]):
@@ -40,17 +44,23 @@ class Worker:
         self._write(service)
 
     def send(self, method: str, *arguments: Any) -> None:
+        """Ask for one of the object's methods to be called, without waiting for it."""
         self._is_busy = True
         self._write((method, *arguments))
 
     def receive(self) -> Any:
-        """What the method returned. If it raised an error, so does this."""
+        """Wait for the answer to the last request, and give what the method returned.
+
+        Raises:
+            UsageError: If the method raised one.
+            TrainingError: If it raised any other error, or the process died.
+        """
         try:
             reply = pickle.load(self._process.stdout)
         except UsageError:  # from an alarm, and a ValueError like a closed pipe's
             raise
         except (EOFError, OSError, ValueError, pickle.UnpicklingError):
-            raise self._death() from None
+            raise self._death_error() from None
         self._is_busy = False
         if isinstance(reply, Exception):
             raise reply
@@ -61,12 +71,13 @@ class Worker:
             pickle.dump(message, self._process.stdin, pickle.HIGHEST_PROTOCOL)
             self._process.stdin.flush()
 
-    def _death(self) -> TrainingError:
+    def _death_error(self) -> TrainingError:
         status = self._process.wait()
         cause = f"with status {status}"
         if status < 0:
             cause = f"of signal {-status} ({signal.strsignal(-status)})"
-            cause += ", perhaps for lack of memory" * (status == -9)
+            if status == -9:
+                cause += ", perhaps for lack of memory"
         return TrainingError(f"{self._title}'s process died, {cause}.")
 
     def _stop(self) -> None:

@@ -21,7 +21,14 @@ _limit: ContextVar[float | None] = ContextVar("limit", default=None)
 
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
-    """Around a call that may hang. `what` names it, as in "the environment's step"."""
+    """Log a warning now and then while the block runs long, since it may hang.
+
+    Args:
+        what: Names the call, as in "the environment's step".
+
+    Raises:
+        UsageError: Inside `impatient`, if the block outlasts its limit.
+    """
     _start_watching()
     token, limit = object(), _limit.get()
     _waits[token] = what, time.monotonic()
@@ -42,7 +49,10 @@ def waiting_for(what: str) -> Iterator[None]:
 
 @contextmanager
 def impatient(seconds: float) -> Iterator[None]:
-    """Inside this, a longer wait is an error. It takes an alarm, so POSIX and the main thread."""
+    """Make any `waiting_for` in the block give up after this many seconds.
+
+    It needs an alarm signal, so it has no effect except on POSIX and in the main thread.
+    """
     has_alarm = hasattr(signal, "SIGALRM") and threading.current_thread() is threading.main_thread()
     token = _limit.set(seconds if has_alarm else None)
     try:

@@ -18,9 +18,14 @@ POLL_SECONDS = 0.25
 
 
 def main() -> None:
+    """Answer pickled requests from standard input, until the parent closes it.
+
+    The command's arguments are the parent's process id and the `grace` of `parent.Worker`. The
+    first message makes the object, and each later one names a method and its arguments.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     parent, grace = psutil.Process(int(sys.argv[1])), float(sys.argv[2])
-    threading.Thread(target=_leave_with, args=(parent, grace), daemon=True).start()
+    threading.Thread(target=_exit_with, args=(parent, grace), daemon=True).start()
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)  # what a user's code prints must not reach the pipe
     if grace:
@@ -37,6 +42,7 @@ def main() -> None:
 
 
 def is_alive(process: psutil.Process) -> bool:
+    """Say whether a process is still running. A zombie is not."""
     try:
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     except psutil.Error:
@@ -52,7 +58,7 @@ def _answer(service: Any, name: str, *arguments: Any) -> Any:
         return TrainingError(f"{service.title} raised an error:\n{traceback.format_exc().strip()}")
 
 
-def _leave_with(parent: psutil.Process, grace: float) -> None:
+def _exit_with(parent: psutil.Process, grace: float) -> None:
     """Exit with the parent, however it ends."""
     while is_alive(parent):
         time.sleep(POLL_SECONDS)

@@ -25,7 +25,7 @@ import numpy as np
 from heedful.limits import is_users_file
 
 PLAIN = (type(None), bool, int, float, complex, str, bytes, range, type(...))
-#: Their state is luck, and says nothing about the code.
+#: Their state is randomness, and says nothing about the code.
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
 #: Wrappers of functions, and the attributes that hold what they wrap.
 WRAPPERS: dict[Any, tuple[str, ...]] = {
@@ -42,7 +42,9 @@ _is_users_file = cache(is_users_file)
 
 
 class OwnCode:
-    """What a factory reaches: its arguments, and the user's functions, classes and variables.
+    """Digests all of a user's code that a factory reaches, so that an edit can be named.
+
+    That is the factory's arguments, and the user's functions, classes and variables.
 
     Attributes:
         digests: One for each of those, by its name.
@@ -58,7 +60,7 @@ class OwnCode:
         self._read: set[tuple[int, str]] = set()
         self._path: list[int] = []
         self._packages: set[str] = set()
-        self._add(ARGUMENTS, self._of(factory))
+        self._add(ARGUMENTS, self._describe(factory))
         self.packages = self._packages - sys.stdlib_module_names
         while self._waiting:
             name, code = self._waiting.popleft()
@@ -67,49 +69,49 @@ class OwnCode:
     def _add(self, name: str, description: Any) -> None:
         self.digests[name] = digest(self.digests.get(name), description)
 
-    def _of(self, value: Any) -> Any:
-        """A description whose `repr` is the same in every process."""
+    def _describe(self, value: Any) -> Any:
+        """Describe a value by something whose `repr` is the same in every process."""
         if type(value) in PLAIN:
             return value
         if id(value) in self._path or len(self._path) > DEEPEST:
             return "..."
         self._path.append(id(value))
         try:
-            return self._described(value)
+            return self._describe_by_type(value)
         except Exception:  # such as an open file, which has no value to compare
             return type(value).__name__
         finally:
             self._path.pop()
 
-    def _described(self, value: Any) -> Any:
+    def _describe_by_type(self, value: Any) -> Any:
         kind = type(value)
         if kind in (list, tuple):
-            return kind.__name__, [self._of(item) for item in value]
+            return kind.__name__, [self._describe(item) for item in value]
         if kind in (set, frozenset):  # whose order changes from process to process
-            return sorted(repr(self._of(item)) for item in value)
+            return sorted(repr(self._describe(item)) for item in value)
         if kind is dict:
-            return sorted(repr(self._of(item)) for item in value.items())
+            return sorted(repr(self._describe(item)) for item in value.items())
         if isinstance(value, ModuleType):
             return self._source(value.__name__) if is_own(value) else value.__name__
         if isinstance(value, (type, FunctionType)):
             return self._named(value) if is_own(value) else self._installed(value)
         for wrappers, attributes in WRAPPERS.items():
             if isinstance(value, wrappers):
-                return [self._of(getattr(value, name)) for name in attributes]
+                return [self._describe(getattr(value, name)) for name in attributes]
         if isinstance(value, GENERATORS):
             return kind.__name__
         if hasattr(kind, "__array__") and not (array := np.asarray(value)).dtype.hasobject:
             return array.dtype.str, array.shape, hashlib.sha256(array.tobytes()).hexdigest()
         if callable(value) and hasattr(value, "__wrapped__"):  # by `jax.jit`, for one
-            return self._of(value.__wrapped__)
+            return self._describe(value.__wrapped__)
         try:
             reduced = value.__reduce_ex__(4)
         except TypeError:
-            return self._of(kind)
-        return [self._of([*p] if isinstance(p, Iterator) else p) for p in reduced]
+            return self._describe(kind)
+        return [self._describe([*p] if isinstance(p, Iterator) else p) for p in reduced]
 
     def _named(self, code: Any) -> str:
-        """A function or a class has a digest of its own, so that a change can be named."""
+        """Name a function or a class, and queue it for a digest of its own."""
         if id(code) not in self._names:
             name = code.__qualname__.rpartition("<locals>.")[2]
             namesakes = sum(other.partition("#")[0] == name for other, _ in self._names.values())
@@ -120,13 +122,13 @@ class OwnCode:
         return self._names[id(code)][0]
 
     def _installed(self, code: Any) -> Any:
-        """Its name, and any of the user's code that it decorates."""
+        """Describe a package's function or class by its name, and any user's code that it wraps."""
         # A decorator gives its function the `__module__` of the one that it wraps.
         home = code.__module__ if isinstance(code, type) else code.__globals__.get("__name__")
         self._packages.add(package := str(home).partition(".")[0])
         inner = [each for each in _closed_over(code) if isinstance(each, (type, FunctionType))]
         before = len(self._names)
-        described = [self._of(each) for each in inner]
+        described = [self._describe(each) for each in inner]
         # The rest is the package's own affair, and may differ in its next version.
         holds_own = len(self._names) > before or any(map(is_own, inner))
         return package, code.__name__, described if holds_own else None
@@ -142,7 +144,7 @@ class OwnCode:
         }
         fields = getattr(kind, "__dataclass_fields__", {}).values()
         defaults = [(field.name, field.default, field.default_factory) for field in fields]
-        return self._of([kind.__bases__, members, defaults])
+        return self._describe([kind.__bases__, members, defaults])
 
     def _function(self, function: FunctionType) -> Any:
         codes = [*codes_in(function.__code__)]
@@ -158,17 +160,20 @@ class OwnCode:
                     for module in _imported(step.argval, level, parts or (), package):
                         self._source(module)
         bound = [function.__defaults__, function.__kwdefaults__, _closed_over(function)]
-        return [self._instructions(code) for code in codes], self._of(bound)
+        return [self._instructions(code) for code in codes], self._describe(bound)
 
     def _instructions(self, code: CodeType) -> Any:
-        """By the values that they use, which leaves a docstring out."""
+        """Describe bytecode by the values that it uses, which leaves a docstring out."""
         return code.co_varnames, [
-            (step.opname, None if isinstance(step.argval, CodeType) else self._of(step.argval))
+            (
+                step.opname,
+                None if isinstance(step.argval, CodeType) else self._describe(step.argval),
+            )
             for step in dis.get_instructions(code)
         ]
 
     def _variable(self, scope: Mapping[str, Any], name: str, used: Collection[str]) -> None:
-        """A global. Of a module, only the attributes whose names are `used` count."""
+        """Digest a global variable. Of a module, only the attributes that are `used` count."""
         if name not in scope or name.startswith("__"):
             return
         value = scope[name]
@@ -182,10 +187,10 @@ class OwnCode:
                 self._path.pop()
         elif (id(scope), name) not in self._read:
             self._read.add((id(scope), name))
-            self._add(name, self._of(_in_fixed_order(value, scope.get("__file__"))))
+            self._add(name, self._describe(_in_fixed_order(value, scope.get("__file__"))))
 
     def _source(self, module: str) -> str:
-        """By its text, for a module that may not have been imported yet."""
+        """Digest a module by its text, since it may not have been imported yet."""
         file = _file_of(module)
         if file and _is_users_file(str(file)) and (0, module) not in self._read:
             self._read.add((0, module))
@@ -198,16 +203,17 @@ class OwnCode:
 
 
 def digest(*described: Any) -> str:
+    """Hash the `repr` of some values into 16 hexadecimal digits."""
     return hashlib.sha256(repr(described).encode(errors="replace")).hexdigest()[:16]
 
 
 def digest_of_source(file: Path) -> str:
-    """The same whatever the file's comments and layout."""
+    """Hash a Python file's syntax tree, so that its comments and layout make no difference."""
     return digest(ast.dump(_parsed(file)))
 
 
 def is_own(code: Any) -> bool:
-    """Whether a module, a class or a function is the user's, and not an installed package's."""
+    """Say whether a module, a class or a function is the user's, and not an installed package's."""
     if isinstance(code, FunctionType) and not code.__code__.co_filename.startswith("<"):
         return _is_users_file(code.__code__.co_filename)
     module = code if isinstance(code, ModuleType) else sys.modules.get(code.__module__)
@@ -218,7 +224,7 @@ def is_own(code: Any) -> bool:
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """A function's code, and that of the functions and classes that it defines."""
+    """Yield a function's code, and that of the functions and classes that it defines."""
     yield code
     for constant in code.co_consts:
         if inspect.iscode(constant):
@@ -265,7 +271,7 @@ def _imported_by(node: ast.AST, package: str) -> Iterator[str]:
 
 
 def _imported(module: str, level: int, parts: Collection[str], package: str | None) -> list[str]:
-    """The modules that an import may load."""
+    """List the modules that an import may load."""
     try:
         module = resolve_name("." * level + module, package)
     except ImportError:
@@ -274,7 +280,7 @@ def _imported(module: str, level: int, parts: Collection[str], package: str | No
 
 
 def _file_of(module: str) -> Path | None:
-    """Found without importing anything."""
+    """Find a module's source file without importing anything."""
     places, spec = None, None
     for part in module.split("."):
         if (spec := PathFinder.find_spec(part, places)) is None:

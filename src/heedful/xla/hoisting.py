@@ -14,17 +14,21 @@ Values = dict[Var, Any]
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> Any:
-    """Gives what `jax.lax.scan` does."""
+    """Compute what `jax.lax.scan(step, carry, inputs)` does, with less work inside the loop.
+
+    Operations that do not depend on the carry run before the loop, and those that the next carry
+    does not depend on run after it. Both run on all steps at once.
+    """
     one = jax.tree.map(lambda x: x[0], inputs)
     traced, shapes = jax.make_jaxpr(step, return_shape=True)(carry, one)
     jaxpr, first = traced.jaxpr, jax.tree.leaves(carry)
-    old, new = jaxpr.invars[: len(first)], jaxpr.outvars[: len(first)]
+    carry_in, carry_out = jaxpr.invars[: len(first)], jaxpr.outvars[: len(first)]
     outputs = jaxpr.outvars[len(first) :]
     given: Values = dict(zip(jaxpr.invars[len(first) :], jax.tree.leaves(inputs), strict=True))
     varying, unchanging = _following(jaxpr.eqns, jaxpr.invars)
     fixed = _run(unchanging, dict(zip(jaxpr.constvars, traced.consts, strict=True)))
-    late, before = _following(varying, old)
-    inside, after = _leading_to(late, new)
+    from_carry, before = _following(varying, carry_in)
+    inside, after = _leading_to(from_carry, carry_out)
 
     def over_time(equations: list[JaxprEqn], series: Values, wanted: list[Any]) -> list[Any]:
         def once(row: list[Any]) -> list[Any]:
@@ -37,13 +41,15 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
         used = {*_variables(ends), *(v for equation in by for v in _variables(equation.invars))}
         return [variable for variable in made if variable in used]
 
-    early = needed(_results(before), late, jaxpr.outvars)
+    early = needed(_results(before), from_carry, jaxpr.outvars)
     given |= zip(early, over_time(before, given, early), strict=True)
-    fed, kept = needed(given, inside, new), needed([*old, *_results(inside)], after, outputs)
+    fed = needed(given, inside, carry_out)
+    kept = needed([*carry_in, *_results(inside)], after, outputs)
 
     def loop(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-        values = _run(inside, fixed | dict(zip([*old, *fed], [*carry, *row], strict=True)))
-        return [read(values, variable) for variable in new], [values[variable] for variable in kept]
+        values = _run(inside, fixed | dict(zip([*carry_in, *fed], [*carry, *row], strict=True)))
+        next_carry = [read(values, variable) for variable in carry_out]
+        return next_carry, [values[variable] for variable in kept]
 
     length = len(jax.tree.leaves(inputs)[0])
     last, series = jax.lax.scan(loop, first, [given[variable] for variable in fed], length)
@@ -54,10 +60,12 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
 
 
 def read(values: Values, variable: Any) -> Any:
+    """Look up the value of a jaxpr's variable or literal."""
     return variable.val if isinstance(variable, Literal) else values[variable]
 
 
 def apply(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
+    """Run one equation of a jaxpr on these arguments, and give its results as a list."""
     primitive = equation.primitive
     result = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
     return result if primitive.multiple_results else [result]
@@ -71,23 +79,27 @@ def _run(equations: list[JaxprEqn], values: Values) -> Values:
 
 
 def _following(equations: list[JaxprEqn], sources: Iterable[Any]) -> tuple[list[JaxprEqn], ...]:
-    """Those that depend on the sources, and the rest."""
-    reached, parts = set(sources), (list[JaxprEqn](), list[JaxprEqn]())
+    """Split equations into those that depend on the sources, and the rest."""
+    reached, dependent, rest = set(sources), [], []
     for equation in equations:
-        if is_reached := not reached.isdisjoint(_variables(equation.invars)):
+        if reached.isdisjoint(_variables(equation.invars)):
+            rest.append(equation)
+        else:
             reached.update(equation.outvars)
-        parts[not is_reached].append(equation)
-    return parts
+            dependent.append(equation)
+    return dependent, rest
 
 
 def _leading_to(equations: list[JaxprEqn], ends: Sequence[Any]) -> tuple[list[JaxprEqn], ...]:
-    """Those on which the ends depend, and the rest."""
-    wanted, parts = set(_variables(ends)), (list[JaxprEqn](), list[JaxprEqn]())
+    """Split equations into those on which the ends depend, and the rest."""
+    wanted, needed, rest = set(_variables(ends)), [], []
     for equation in reversed(equations):
-        if is_wanted := not wanted.isdisjoint(equation.outvars):
+        if wanted.isdisjoint(equation.outvars):
+            rest.append(equation)
+        else:
             wanted.update(_variables(equation.invars))
-        parts[not is_wanted].insert(0, equation)
-    return parts
+            needed.append(equation)
+    return needed[::-1], rest[::-1]
 
 
 def _variables(atoms: Iterable[Any]) -> list[Var]:

@@ -25,34 +25,45 @@ GPU_OPTIONS = {
 
 
 def on_cpu() -> bool:
+    """Say whether JAX computes on the CPU, and not on an accelerator."""
     return jax.default_backend() == "cpu"
 
 
 def barrier(values: Any) -> Any:
-    """Keep XLA from fusing across `values` on a CPU. On a GPU, each fusion saves a launch."""
+    """Give `values` back unchanged, but keep XLA from fusing across them on a CPU.
+
+    On a GPU it does nothing, since there each fusion saves a kernel launch.
+    """
     return jax.lax.optimization_barrier(values) if on_cpu() else values
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Any:
-    """`jax.jit`, for a function that is called from Python and not from other compiled code."""
+    """Compile a function as `jax.jit` does, with the XLA options that suit this device.
+
+    The result must be called from Python, and not from other compiled code. `options` are passed on
+    to `jax.jit`.
+    """
     wanted = CPU_OPTIONS if on_cpu() else GPU_OPTIONS
-    return jax.jit(function, compiler_options=_known(*wanted.items()), **options)
+    return jax.jit(function, compiler_options=_supported(*wanted.items()), **options)
 
 
 @cache
-def _known(*options: tuple[str, Any]) -> dict[str, Any]:
-    """Those that this XLA takes. Its options come and go, and ours are only for speed."""
+def _supported(*options: tuple[str, Any]) -> dict[str, Any]:
+    """Keep the options that this XLA takes. They come and go, and ours are only for speed."""
     try:
         jax.jit(lambda: ()).lower().compile(dict(options))
     except jax.errors.JaxRuntimeError:
         if len(options) == 1:
             return {}
-        return dict(option for option in options if _known(option))
+        return dict(option for option in options if _supported(option))
     return dict(options)
 
 
 def device() -> str:
-    """The kind of device, as tuned defaults know it. Only Linux lists a processor's features."""
+    """Name the kind of device, which defaults depend on: "gpu", "cpu with bfloat16" or "cpu".
+
+    Only Linux lists a processor's features, so elsewhere every CPU is a plain "cpu".
+    """
     if not on_cpu():
         return "gpu"
     features = Path("/proc/cpuinfo")

@@ -16,19 +16,26 @@ from jax.extend.core import JaxprEqn
 from heedful.xla.hoisting import Values, apply, read
 from heedful.xla.options import barrier
 
+#: A product with an inner or outer size below this stays in float32.
 NARROWEST = 16
 
 
 def with_fast_products(function: Callable[..., Any], precision: str) -> Callable[..., Any]:
-    """In "bfloat16" only a product's operands are narrowed. Its sums stay in float32."""
+    """Wrap a function so that its float32 matrix products run in their fastest form on a CPU.
 
-    def tuned_function(*arguments: Any) -> Any:
+    Args:
+        function: Any function that JAX can trace, such as a gradient.
+        precision: "float32" or "bfloat16". Only a product's operands are narrowed to it, and its
+            sums stay in float32.
+    """
+
+    def rewritten(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         values = _run(traced, traced.jaxpr.eqns, precision, jax.tree.leaves(arguments))
         results = [read(values, variable) for variable in traced.jaxpr.outvars]
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
-    return tuned_function
+    return rewritten
 
 
 def _run(traced: Any, equations: list[JaxprEqn], precision: str, arguments: list[Any]) -> Values:
@@ -49,10 +56,8 @@ def _run(traced: Any, equations: list[JaxprEqn], precision: str, arguments: list
 def _product(left: Any, right: Any, *, axes: Any, precision: str) -> Any:
     if _is_wide(left.shape, right.shape, axes):
         left, right = left.astype(precision), right.astype(precision)
-    product, (summed, batched) = (
-        partial(jax.lax.dot_general, preferred_element_type=jnp.float32),
-        axes,
-    )
+    product = partial(jax.lax.dot_general, preferred_element_type=jnp.float32)
+    summed, batched = axes
     # A weight's gradient sums over the leading axes, for which XLA first transposes the left side.
     sides = zip(summed, (left, right), strict=True)
     is_gradient = all(sorted(own) == [*range(matrix.ndim - 1)] for own, matrix in sides)
@@ -62,7 +67,7 @@ def _product(left: Any, right: Any, *, axes: Any, precision: str) -> Any:
 
 
 def _scan(scan: JaxprEqn, precision: str, inputs: list[Any]) -> Sequence[Any]:
-    """Weights are cast once, before the loop. Their gradients are one product each, after it."""
+    """Run a scan with its weights cast before the loop, and their gradients summed after it."""
     traced = scan.params["jaxpr"]
     body = traced.jaxpr
     # Constants come first and then carries, and only those two have one shape inside and out.
@@ -99,7 +104,7 @@ def _scan(scan: JaxprEqn, precision: str, inputs: list[Any]) -> Sequence[Any]:
 
 
 def _sums_of_products(body: Any, carries: list[Any]) -> dict[int, tuple[JaxprEqn, JaxprEqn]]:
-    """The carries that only add up a product, with that product and the addition."""
+    """Find the carries that only add up a product, each with that product and the addition."""
     maker = {id(variable): step for step in body.eqns for variable in step.outvars}
     uses = Counter(map(id, [*body.outvars, *(v for step in body.eqns for v in step.invars)]))
     found = {}
