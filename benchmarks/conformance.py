@@ -210,7 +210,7 @@ def play_pettingzoo(world: Any, env: Any, counts: Counter[str], episodes: int = 
     if hasattr(env, "agent_iter"):
         env = importlib.import_module("pettingzoo.utils.conversions").aec_to_parallel(env)
     agents, spec, rng = list(env.possible_agents), world.spec, np.random.default_rng(0)
-    pool = world.pool(1)
+    pool = world.vectorised(1)
 
     def compare(now: Any, shown: list[Any], seen: Any, infos: Any) -> None:
         expect("who is present", now.alive, [agent in shown for agent in agents])
@@ -220,7 +220,7 @@ def play_pettingzoo(world: Any, env: Any, counts: Counter[str], episodes: int = 
 
     for episode in range(episodes):
         seen, infos = env.reset(seed=episode)
-        now = jax.tree.map(lambda x: x[0], pool.reset(np.array([episode])))
+        now = jax.tree.map(lambda x: x[0], pool.reset(np.array([episode]))[1])
         compare(now, list(env.agents), seen, infos)
         for _ in range(MOST_STEPS):
             rows, actions = np.zeros((len(agents), spec.picks + spec.controls), np.float32), {}
@@ -230,7 +230,9 @@ def play_pettingzoo(world: Any, env: Any, counts: Counter[str], episodes: int = 
                     env.action_space(agent), mask, spec, rng
                 )
             seen, rewards, ended, cut, infos = env.step(actions)
-            batch = pool.step(team_actions(world, rows)[None], np.array([True]))
+            batch = pool.step(None, team_actions(world, rows)[None], np.array([True]), np.zeros(1))[
+                1
+            ]
             now = jax.tree.map(lambda x: x[0], batch)
             counts["steps"] += 1
             paid = [np.asarray(rewards.get(agent, 0)).item() for agent in agents]
@@ -323,19 +325,19 @@ def main(wanted: list[str]) -> int:
     rows = {}
     for name, run in cases():
         if not wanted or any(part in name for part in wanted):
-            rows[name] = outcome = run()
-            played = "{1} steps, {2} terminated, {3} truncated".format(*outcome)
-            print(f"{name:50}{outcome.verdict:15}{outcome.cause or played}", flush=True)
+            rows[name] = output = run()
+            played = "{1} steps, {2} terminated, {3} truncated".format(*output)
+            print(f"{name:50}{output.verdict:15}{output.cause or played}", flush=True)
             jax.clear_caches()
     if not rows:
         sys.exit(f"No environment's name has any of {wanted} in it.")
-    totals = Counter(outcome.verdict for outcome in rows.values())
+    totals = Counter(output.verdict for output in rows.values())
     print(", ".join(f"{count} {verdict}" for verdict, count in totals.items()))
     if not wanted:
         with RESULTS.open("w", newline="") as file:
             table = csv.writer(file, lineterminator="\n")
             table.writerow(["environment", *TeamOutput._fields])
-            table.writerows([name, *outcome] for name, outcome in rows.items())
+            table.writerows([name, *output] for name, output in rows.items())
     return int(DIFFERS in totals)
 
 

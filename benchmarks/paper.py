@@ -16,12 +16,13 @@ from matplotlib.patches import Circle
 
 import heedful
 from heedful import scene
+from heedful.env.timestep import canonical
 from heedful.evaluation import intervals
 from heedful.experiment.build import game_of
 from heedful.report import charts
 from heedful.runs import checkpoints
 from heedful.runs.folder import RunFolder
-from heedful.team.types import TeamInput
+from heedful.training.stored_state import restored_params
 from heedful.worlds.predator_prey_toxin import PredatorPreyToxin
 from heedful.xla.options import compiled
 
@@ -72,31 +73,33 @@ def attention_in_play() -> tuple[Any, np.ndarray, dict[str, np.ndarray]]:
     """States that the SAMP team passes through, who is in view, and both teams' weights there."""
     paths = {method: FOLDER / method / "seed-0" for method in ("samp", "amp")}
     games = {method: game_of(heedful.load(path).recipe) for method, path in paths.items()}
-    brains = {
-        method: checkpoints.required(RunFolder(path)).restore(games[method].team.build(0), "brain.")
+    params = {
+        method: restored_params(checkpoints.required(RunFolder(path)), games[method].team.build(0))
         for method, path in paths.items()
     }
     world = games["samp"].world
 
-    def episode(brains: dict[str, Any], key: Any) -> Any:
+    def episode(params: dict[str, Any], key: Any) -> Any:
         def step(shown: Any, key: Any) -> Any:
             (state, now), (team_key, world_key) = shown, jax.random.split(key)
             outcomes = {
                 method: game.team.step(
-                    brains[method], game.team.start(), TeamInput.of(now), team_key, "sample"
+                    params[method], game.team.start(), game.team.inputs(now), team_key, "sample"
                 )[1]
                 for method, game in games.items()
             }
-            weights = {method: outcome.heard.attention[-1] for method, outcome in outcomes.items()}
+            weights = {
+                method: output.talk.heard.attention[-1] for method, output in outcomes.items()
+            }
             after, seen = world.step(state, outcomes["samp"].decision.action, world_key)
-            return (after, seen.canonical()), (state, now.targets["in_view"], weights)
+            return (after, canonical(seen)), (state, now.targets["in_view"], weights)
 
         keys = jax.random.split(key, world.max_steps + 1)
         state, now = world.reset(keys[0])
-        return jax.lax.scan(step, (state, now.canonical()), keys[1:])[1]
+        return jax.lax.scan(step, (state, canonical(now)), keys[1:])[1]
 
     played = compiled(jax.vmap(episode, (None, 0)))(
-        brains, jax.random.split(jax.random.key(0), EPISODES)
+        params, jax.random.split(jax.random.key(0), EPISODES)
     )
     return jax.tree.map(lambda x: np.concatenate(np.asarray(x)), played)
 

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from heedful.env.base import TimeStep, make_key
+from heedful.env.arrays import make_key
+from heedful.env.timestep import TimeStep, canonical
 from heedful.worlds.defend_the_fort import DefendTheFort
 from heedful.worlds.grids import ATTACK, DOWN, LEFT, RIGHT, UP
 from heedful.worlds.resource_mining import ResourceMining
@@ -132,14 +133,14 @@ def scorer(world: PairWorld, script: Script, episodes: int) -> Callable[[Any], d
             moves = [down > 0, down < 0, right > 0, right < 0]
             actions = jnp.select(moves, [DOWN, UP, RIGHT, LEFT], ATTACK)
             state, after = world.step(state, actions, key)
-            after = after.canonical()
+            after = canonical(after)
             tally = {"score": after.reward.sum(), **after.metrics}
             tally = {name: jnp.where(running, value, 0) for name, value in tally.items()}
             return (state, after, memory, running & ~after.done), tally
 
         keys = jax.random.split(make_key(0, number), world.max_steps + 1)
         state, now = world.reset(keys[0])
-        start = state, now.canonical(), jnp.zeros(2, int), True
+        start = state, canonical(now), jnp.zeros(2, int), True
         return jax.tree.map(jnp.sum, jax.lax.scan(step, start, keys[1:])[1])
 
     play = compiled(lambda p: jax.vmap(episode, (0, None))(jnp.arange(episodes), p))

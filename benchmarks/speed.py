@@ -68,7 +68,7 @@ def policy(folder: Path) -> None:
             game = game_of(Recipe.named(world, method, 0).resolved(None, settings))
         except heedful.UsageError:
             return "-"
-        team = Policy(game.team, game.team.build(0), game.world.agent_layout, "sample", 0)
+        team = Policy(game.team, game.team.build(0), "sample", 0)
         return f"{min(timeit.repeat(lambda: team.act(seen), number=100)) * 1e4:.0f}"
 
     print("policy.act, microseconds", *METHODS)

@@ -23,6 +23,27 @@ MODULES = {
 }
 #: Classes that heedful makes for the user, whose constructors are left out.
 NOT_CONSTRUCTED = {"Policy"}
+#: Members that only heedful itself uses, which are left out.
+INTERNAL = {
+    *(
+        "kind",
+        "in_jax",
+        "is_adapter",
+        "pays_absent_agents",
+        "preview",
+        "vectorised",
+        "agent_layout",
+    ),
+    *(
+        "declared_layout",
+        "agent_names",
+        "opponents",
+        "has_masks",
+        "in_units",
+        "require_fixed_order",
+    ),
+    *("close", "unwrapped", "known_offsets", "recipe", "states"),
+}
 SECTION = re.compile(r"^(Args|Attributes|Returns|Yields|Raises):\n((?:(?: .*)?\n)*)", re.MULTILINE)
 WIDTH = 88
 
@@ -179,7 +200,7 @@ def members(cls: Definition) -> dict[str, Definition]:
             break
         for node in statements(each.node):
             for name in names_of(node):
-                if not name.startswith("_") or name in ("__init__", "__call__"):
+                if name == "__init__" or not (name.startswith("_") or name in INTERNAL):
                     found.setdefault(name, Definition(each.module, node))
     return found
 

@@ -36,9 +36,9 @@ class Robot:
         self.inputs["memory"][...] = 0
 
     def run(self, half: str, **news: Any) -> dict[str, np.ndarray]:
-        """Run one model. An input that is not among the `news` keeps its last value."""
-        for name, value in news.items():
-            self.inputs[name][...] = value
+        """Run one model. It takes the `news` that it needs, and keeps its other inputs."""
+        for name in news.keys() & self.inputs.keys():
+            self.inputs[name][...] = news[name]
         self.inputs["draws"][...] = self.rng.random(len(self.inputs["draws"]), np.float32)
         model = self.models[half]
         results = model.run(
@@ -50,6 +50,20 @@ class Robot:
         return outputs
 
 
+def radio(
+    agent: int, senses: list[dict[str, Any]], talks: np.ndarray, spoken: list[dict[str, np.ndarray]]
+) -> dict[str, Any]:
+    """What one robot receives, with a row for each agent, or for each that the world lists."""
+    sensed = senses[agent]
+    senders = sensed.get("senders", np.arange(len(senses)))
+    linked = (talks & np.bool_(sensed.get("links", True)))[senders] & (senders >= 0)
+    sent = [spoken[s]["to"][agent] if "to" in spoken[s] else spoken[s]["sent"] for s in senders]
+    news = {"messages": [spoken[s]["message"] for s in senders], "senders": senders}
+    if "position" in sensed:
+        news["offsets"] = [senses[s]["position"] - sensed["position"] for s in senders]
+    return news | {"arrived": linked & sent, "linked": linked}
+
+
 def step(robots: list[Robot], senses: list[dict[str, Any]]) -> list[dict[str, np.ndarray]]:
     """Speak, pass the messages on as a radio would, and act.
 
@@ -57,7 +71,6 @@ def step(robots: list[Robot], senses: list[dict[str, Any]]) -> list[dict[str, np
     """
     alive = np.array([sensed.get("alive", True) for sensed in senses], bool)
     talks = alive & [not sensed.get("leaving", False) for sensed in senses]
-    links = [talks & np.bool_(sensed.get("links", True)) for sensed in senses]
     outputs = []
     for robot, sensed in zip(robots, senses, strict=True):
         if sensed.get("joined", False):
@@ -66,10 +79,8 @@ def step(robots: list[Robot], senses: list[dict[str, Any]]) -> list[dict[str, np
         signal = sensed.get("signal", False)
         outputs.append(robot.run("speak", observation=sensed["observation"], signal=signal))
     for half in ["relay"] * (robots[0].team["rounds"] - 1) + ["act"]:
-        messages, sent = ([output[name] for output in outputs] for name in ("message", "sent"))
         outputs = [
-            robot.run(half, messages=messages, arrived=linked & sent, linked=linked)
-            for robot, linked in zip(robots, links, strict=True)
+            robot.run(half, **radio(robot.agent, senses, talks, outputs)) for robot in robots
         ]
     for robot, is_alive in zip(robots, alive, strict=True):
         if not is_alive:  # its action is ignored, and it starts afresh when it comes back

@@ -9,10 +9,12 @@ import numpy as np
 from heedful import Spec, TimeStep, World
 from heedful.config import registry
 from heedful.config.settings import ChannelSettings, ModelSettings, TrainSettings
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
 from heedful.play.game import Game
 from heedful.team.step import Team
 from heedful.team.types import TeamInput
+from heedful.training.collection import rollout_keys
+from heedful.training.critics import critic_of, initial_params
 from heedful.training.learner import Learner
 from heedful.xla.options import compiled
 
@@ -133,14 +135,17 @@ class Spoils(Clock):
 
 def team_of(world, method="samp", channel=None, **model):
     method = registry.load("method", method)() if isinstance(method, str) else method
-    model = ModelSettings(**{"width": 8} | model)
-    return Team(world.spec, method, model, ChannelSettings(**channel or {}))
+    code = model.pop("encoder") if callable(model.get("encoder")) else None
+    model = ModelSettings(**{"width": 8, "encoder": code and "mine:Encoder"} | model)
+    channel = ChannelSettings(**channel or {})
+    return Team(world.spec, world.declared_layout, method, model, channel, encoder=code)
 
 
 def lively(team, seed=0):
     """Weights with which every input moves the policy, as it hardly does in a new team."""
     rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda w: w + rng.normal(0, 0.3, w.shape).astype("f"), team.build(seed))
+    params = initial_params(team, seed)
+    return jax.tree.map(lambda w: w + rng.normal(0, 0.3, w.shape).astype("f"), params)
 
 
 def learner_of(world, team, **train):
@@ -149,23 +154,45 @@ def learner_of(world, team, **train):
     )
 
 
-def trained(learner, brain, steps):
-    def run(brain):
+def trained(learner, params, steps):
+    def run(params):
         return learner.run_until(
-            learner.start(brain, np.uint32(0)), np.uint32(steps), learner.dynamic_settings
+            learner.start(params, np.uint32(0)), np.uint32(steps), learner.dynamic_settings
         )
 
-    return compiled(run)(brain)
+    return compiled(run)(params)
 
 
-def converse(team, brain, observations, mode="sample", intervention=None, **view):
-    """The outcomes of a few steps, from observations of shape [steps, agents, values]."""
+def collected(learner, params, length, worlds=1, change=lambda episodes: episodes):
+    """The episodes as they began, and a rollout from them. It is to be compiled."""
+    began = change(
+        learner.collector.stepper(worlds).begin(jax.random.split(make_key(0, 0), worlds))
+    )
+    keys = rollout_keys(make_key(0, 1), length, worlds)
+    return began, learner.collector.collect(params, began, keys, 0.0)
+
+
+def _steps(team, params, observations, mode="sample", intervention=None, **given):
     everyone = jnp.ones(team.spec.agents, bool)
 
-    def step(carry, inputs):
-        time, observation = inputs
+    def step(state, each):
+        time, observation = each
         extras = {"distances": jnp.ones((len(everyone),) * 2), "signals": observation[:, 0] > 0}
-        now = TeamInput(observation, everyone, everyone & (time == 0), **extras)._replace(**view)
-        return team.step(brain, carry, now, make_key(0, time), mode, intervention=intervention)
+        inputs = TeamInput(observation, everyone, everyone & (time == 0), **extras)._replace(
+            **given
+        )
+        key = make_key(0, time)
+        state, output = team.step(params, state, inputs, key, mode, intervention=intervention)
+        return state, (output, critic_of(team).values(params, inputs, output))
 
     return jax.lax.scan(step, team.start(), (jnp.arange(len(observations)), observations))[1]
+
+
+def converse(*args, **given):
+    """The outputs of a few steps, from observations of shape [steps, agents, values]."""
+    return _steps(*args, **given)[0]
+
+
+def valued(*args, **given):
+    """The critic's values on the steps of `converse`."""
+    return _steps(*args, **given)[1]

@@ -19,6 +19,7 @@ from heedful.methods.commnet import CommNet
 from heedful.methods.symbol import Symbol
 from heedful.play.game import Game
 from heedful.report.verdict import sentences
+from heedful.team.senders import Senders
 from heedful.training import influence_reward
 from heedful.xla.options import compiled
 
@@ -45,22 +46,22 @@ class Tell(Method):
 
 
 def blank(team):
-    """A brain that sees its observation in its first K values, and does nothing with it."""
-    brain = jax.tree.map(np.zeros_like, team.build(0))
-    brain.first.weight[:K, :K] = np.eye(K)
-    return brain
+    """A params that sees its observation in its first K values, and does nothing with it."""
+    params = jax.tree.map(np.zeros_like, team.build(0))
+    params.network.trunk.first.weight[:K, :K] = np.eye(K)
+    return params
 
 
 def obedient(team, strength=30.0):
     """Names what it hears."""
-    brain = blank(team)
-    brain.reader.other.weight[:K, :K] = np.eye(K)
-    brain.heads.weight[:K, :K] = strength * np.eye(K)
-    return brain
+    params = blank(team)
+    params.network.reader.other.weight[:K, :K] = np.eye(K)
+    params.network.heads.weight[:K, :K] = strength * np.eye(K)
+    return params
 
 
-def audited(world, team, brain, episodes=128):
-    found = audit(EpisodeSource(Game(world, team), greedy=False), brain, episodes, seed=0)
+def audited(world, team, params, episodes=128):
+    found = audit(EpisodeSource(Game(world, team), False), params, team.build(0), episodes, seed=0)
     of_run = {"benefit": None, "code_differs": [], "scores_cancel": False}
     return found | {"text": " ".join(sentences(found | of_run))}
 
@@ -68,9 +69,11 @@ def audited(world, team, brain, episodes=128):
 def test_a_deaf_listener_gives_0_everywhere():
     world = Secret(secrets=K)
     team = team_of(world, Tell())
-    brain = eqx.tree_at(lambda b: b.reader.other.weight, obedient(team), np.zeros((8, K), "f"))
-    brain.reader.own.weight[:] = np.eye(8) / 10
-    found = audited(world, team, brain)
+    params = eqx.tree_at(
+        lambda b: b.network.reader.other.weight, obedient(team), np.zeros((8, K), "f")
+    )
+    params.network.reader.own.weight[:] = np.eye(8) / 10
+    found = audited(world, team, params)
     assert not np.any([found["influence"], found["attention_manipulation"]])
     assert not any(found["delayed_influence"])
     assert (
@@ -83,8 +86,8 @@ def test_a_perfect_protocol_gives_ln_k_and_only_the_true_edge_in_a_team_of_6():
     world = Secret(agents=6, secrets=K)
     team = team_of(world, Tell(), shared=False)
     one = team_of(world, Tell(), names=False)
-    brain = jax.tree.map(lambda *each: np.stack(each), *[blank(one)] * 5, obedient(one))
-    found = audited(world, team, brain, episodes=300)
+    params = jax.tree.map(lambda *each: np.stack(each), *[blank(one)] * 5, obedient(one))
+    found = audited(world, team, params, episodes=300)
     influence = np.array(found["influence"])
     assert influence[5, 0] == pytest.approx(np.log(K), abs=0.05)
     assert np.count_nonzero(influence) == np.count_nonzero(found["attention_manipulation"]) == 1
@@ -136,14 +139,14 @@ def test_a_listener_who_reacts_to_no_purpose_shows_influence_but_no_dependence()
 def test_a_listener_who_reacts_3_steps_late_shows_that_lag():
     world = Secret(agents=2, secrets=K, steps=12)
     team = team_of(world, Tell(), memory="gru", width=4 * K)
-    brain, width = blank(team), 4 * K
+    params, width = blank(team), 4 * K
     # What is heard enters the first of four blocks of memory, and moves on a block each step.
-    brain.reader.other.weight[:K] = np.eye(K)
-    brain.memory.from_input.bias[: 2 * width] = np.repeat([50, -50], width)
-    brain.memory.from_input.weight[2 * width :] = 9 * np.eye(width)
-    brain.memory.from_state.weight[2 * width :] = 9 * np.eye(width, k=-K)
-    brain.heads.weight[:K, -K:] = 5 * np.eye(K)
-    found = audited(world, team, brain)
+    params.network.reader.other.weight[:K] = np.eye(K)
+    params.network.memory.from_input.bias[: 2 * width] = np.repeat([50, -50], width)
+    params.network.memory.from_input.weight[2 * width :] = 9 * np.eye(width)
+    params.network.memory.from_state.weight[2 * width :] = 9 * np.eye(width, k=-K)
+    params.network.heads.weight[:K, -K:] = 5 * np.eye(K)
+    found = audited(world, team, params)
     assert not np.any(found["influence"])
     assert np.flatnonzero(found["delayed_influence"]).tolist() == [3]
     assert "3 steps later" in found["text"]
@@ -155,13 +158,16 @@ def test_an_on_off_signal_gives_the_divergence_of_on_from_off_and_moves_goals():
 
     world = Aims(agents=2)
     team = team_of(world, "signal")
-    brain = jax.tree.map(np.zeros_like, team.build(0))
-    brain.reader.other.weight[0] = 1
-    brain.heads.weight[1, 0] = np.log(9)  # on: (0.1, 0.9); off: (0.5, 0.5)
-    brain.first.weight[1, 1] = brain.reader.own.weight[1, 1] = 1
-    brain.goal_layer.layers[0].weight[:] = np.eye(8)
-    brain.goal_head.weight[1, :2] = np.log(3), 1e-4  # whoever signals leans, barely, to hunting
-    found = audited(world, team, brain)
+    params = jax.tree.map(np.zeros_like, team.build(0))
+    params.network.reader.other.weight[0] = 1
+    params.network.heads.weight[1, 0] = np.log(9)  # on: (0.1, 0.9); off: (0.5, 0.5)
+    params.network.trunk.first.weight[1, 1] = params.network.reader.own.weight[1, 1] = 1
+    params.network.goal_layer.layers[0].weight[:] = np.eye(8)
+    params.network.goal_head.weight[1, :2] = (
+        np.log(3),
+        1e-4,
+    )  # whoever signals leans, barely, to hunting
+    found = audited(world, team, params)
     by_hand = 0.1 * np.log(0.2) + 0.9 * np.log(1.8)
     np.testing.assert_allclose(
         found["attention_manipulation"], [[0, by_hand], [by_hand, 0]], atol=1e-4
@@ -176,14 +182,14 @@ def test_an_on_off_signal_gives_the_divergence_of_on_from_off_and_moves_goals():
 def test_other_symbols_are_weighed_by_the_senders_odds():
     world = Secret(agents=2, secrets=K, steps=9)
     team = team_of(world, Symbol(symbols=3))
-    brain, odds = blank(team), np.array([0.6, 0.3, 0.1])
-    brain.heads.bias[K : K + 3] = np.log(odds)
-    brain.reader.other.weight[:3, :3] = np.eye(3)
-    brain.heads.weight[:3, :3] = 2 * np.eye(3)
+    params, odds = blank(team), np.array([0.6, 0.3, 0.1])
+    params.network.heads.bias[K : K + 3] = np.log(odds)
+    params.network.reader.other.weight[:3, :3] = np.eye(3)
+    params.network.heads.weight[:3, :3] = 2 * np.eye(3)
     policies = np.exp(2 * np.eye(3, K)) / (np.exp(2) + 3)
     others = odds * (1 - np.eye(3)) / (1 - odds[:, None])
     expected = odds @ (policies * np.log(policies / (others @ policies))).sum(1)
-    found = audited(world, team, brain, episodes=512)
+    found = audited(world, team, params, episodes=512)
     assert found["attention_manipulation"][1][0] == pytest.approx(expected, abs=0.01)
 
 
@@ -219,8 +225,8 @@ def test_only_the_teams_members_are_tried_and_counted():
     world = Secret(agents=12, secrets=K, steps=2)
     members = tuple(index in (0, 11) for index in range(12))
     team = replace(team_of(world, Tell(), names=False), members=members)
-    brain = jax.tree.map(lambda w: np.stack([w, w]), obedient(replace(team, members=None)))
-    found = audited(world, team, brain, episodes=32)
+    params = jax.tree.map(lambda w: np.stack([w, w]), obedient(replace(team, members=None)))
+    found = audited(world, team, params, episodes=32)
     assert found["team"] == ["agent_0", "agent_11"] and not found["skipped"]
     assert tuple(lost is not None for lost in found["dependence"]["senders"]) == members
     assert "on 1 of 2 links" in found["text"] and "it needs those of agent_0." in found["text"]
@@ -237,7 +243,7 @@ def test_the_intrinsic_reward_cannot_be_farmed():
     nats[1, 0, 1, 0] = 50  # on the second row, agent 0's word moves agent 1 without limit
 
     def paid(commonness):
-        return influence_reward.reward(nats, np.full((3, 1, 2), commonness))[:, 0]
+        return influence_reward.reward(nats, Senders(), np.full((3, 1, 2), commonness), 1, 1)[:, 0]
 
     np.testing.assert_allclose(paid(0.25), [[0.75, 0], [0, 0], [0, 0]])
     assert not paid(1.0).any()
@@ -258,7 +264,7 @@ def test_the_intrinsic_reward_is_paid_in_the_first_half_of_training_and_is_no_pa
     def after_an_update(steps):
         state = learner.start(lively(team), np.uint32(0))._replace(steps=steps)
         state, summary = learner.update(state, pause=0)
-        return state.scale.mean, summary.finished.totals["score"]
+        return state.objective.mean, summary.tally.ended.totals["score"]
 
     (early, score), (late, _) = after_an_update(np.uint32(0)), after_an_update(np.uint32(500))
     assert early > 1e-4 and abs(late) < 1e-6 and score == 0
@@ -267,10 +273,10 @@ def test_the_intrinsic_reward_is_paid_in_the_first_half_of_training_and_is_no_pa
 def test_in_a_large_team_only_the_most_influential_senders_are_tried_alone():
     world = Secret(agents=12, steps=2)
     team = team_of(world, "commnet", shared=False)
-    brain = lively(team)
-    say = brain.method["say"]
+    params = lively(team)
+    say = params.network.method["say"]
     say.weight[[3, 7]] = 0  # so these two always say the same
-    found = audit(EpisodeSource(Game(world, team), greedy=False), brain, 8, seed=0)
+    found = audit(EpisodeSource(Game(world, team), False), params, team.build(0), 8, seed=0)
     senders = found["dependence"]["senders"]
     assert [index for index, lost in enumerate(senders) if lost is None] == [3, 7]
     assert "10 most influential" in found["skipped"]["dependence_on_other_senders"]

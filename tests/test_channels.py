@@ -14,8 +14,8 @@ OTHERS = ~np.eye(3, dtype=bool)
 
 def delivered(view=None, **channel):
     team = team_of(Secret(), "commnet", channel)
-    packets = converse(team, lively(team), OBSERVATIONS, **view or {}).packets
-    return np.array(packets.message.payload[:, 0]), np.array(packets.arrived[:, 0])
+    talk = converse(team, lively(team), OBSERVATIONS, **view or {}).talk
+    return np.array(talk.packets.message.payload[:, 0]), np.array(talk.arrived[:, 0])
 
 
 @pytest.fixture(scope="module")

@@ -151,8 +151,8 @@ def test_runs_that_fail_are_named_and_the_rest_finish(cli):
 
 def test_a_worker_that_has_grown_is_replaced(monkeypatch):
     started, start = [], local_pool.Worker
-    monkeypatch.setattr(workers, "Worker", lambda *a, **k: started.append(a) or start(*a, **k))
-    monkeypatch.setattr(workers, "MOST_GROWTH", -(2**40))
+    monkeypatch.setattr(local_pool, "Worker", lambda *a, **k: started.append(a) or start(*a, **k))
+    monkeypatch.setattr(local_pool, "MOST_GROWTH", -(2**40))
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     (row,) = heedful.compare(WORLD, ["random"], seeds=2, progress=False).rows
     assert len(started) == 2 and None not in row["seed_scores"]
@@ -162,17 +162,17 @@ def test_every_row_is_kept_and_the_recorded_command_makes_the_same_runs(cli, mon
     methods = [partial(CommNet, width=2), partial(CommNet, width=3), SAMP]
     vary = {"method.target": [[[0, 1, 0]] * 3, "knows"], "world.pay": [1, 2.5]}
     plan = Plan.of(probes.Secret, methods, [1, 5, 9], None, {"train.steps": 7}, vary)
-    assert len({arm.label for arm in plan.arms}) == len({a.folder for a in plan.arms}) == 10
+    assert len({row.label for row in plan.rows}) == len({a.folder for a in plan.rows}) == 10
 
     def stop(again, *rest):
         assert again.seeds == [1, 5, 9]
-        assert [arm.recipe.flat() for arm in again.arms] == [a.recipe.flat() for a in plan.arms]
+        assert [row.recipe.flat() for row in again.rows] == [a.recipe.flat() for a in plan.rows]
         raise heedful.UsageError("the same")
 
     monkeypatch.setattr("heedful.experiment.comparison.Prepared", stop)
     assert cli(*shlex.split(plan.command)[1:])[2].endswith("the same\n")
     nameless = Plan.of(WORLD, [lambda: CommNet(2), lambda: CommNet(3)], [0], None, {}, {})
-    assert len({arm.label for arm in nameless.arms}) == 3 and nameless.command is None
+    assert len({row.label for row in nameless.rows}) == 3 and nameless.command is None
 
 
 def test_too_many_seeds_are_refused_at_once(cli):
@@ -184,7 +184,7 @@ def test_a_methods_setting_goes_only_to_the_methods_that_have_it():
     plan = Plan.of(
         "predator-prey-toxin", ["il", "samp"], [0], None, {}, {"method.width": [4, 8.0, 8]}
     )
-    assert [arm.folder for arm in plan.arms] == [
+    assert [row.folder for row in plan.rows] == [
         "random",
         "il",
         "samp_method.width=4",
@@ -226,7 +226,7 @@ def test_a_worker_keeps_to_its_share_of_the_cores_where_it_cannot_be_pinned(monk
 def test_a_plan_suits_the_hardware_that_will_train_it_and_reports_its_progress():
     def worlds(hardware):
         plan = Plan.of("predator-prey-toxin", ["il"], [0], None, {}, {}, hardware, planned)
-        return plan.arms[-1].recipe.settings.train.worlds
+        return plan.rows[-1].recipe.settings.train.worlds
 
     def planned(*rows):
         progress.append(rows)

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import deploy
-import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -34,12 +33,12 @@ SHAPES = [
 
 
 def scaled(team):
-    brain = lively(team)
-    if brain.scaling is None:
-        return brain
-    mean, variance = brain.scaling.scale
-    scaling = brain.scaling._replace(scale=Moments(mean, 0.3 + np.abs(variance)))
-    return eqx.tree_at(lambda brain: brain.scaling, brain, scaling)
+    params = lively(team)
+    normalisers = [
+        it._replace(moments=Moments(it.moments.mean, 0.3 + np.abs(it.moments.variance)))
+        for it in params.normalisers
+    ]
+    return params._replace(normalisers=tuple(normalisers))
 
 
 @dataclass(frozen=True)
@@ -59,11 +58,11 @@ def test_robots_that_share_only_messages_choose_as_the_team_does(method):
     team = team_of(world, method, **SHAPES[index % 3])
     if index % 2:  # so that each shape is tried with and without an outsider
         team = replace(team, members=(True, False, True))
-    brain, seen = scaled(team), np.random.default_rng(0).normal(size=(6, 3, 5)).astype("f")
-    manifest = export(team, brain, world.agent_layout, "greedy", Path("export"))
+    params, seen = scaled(team), np.random.default_rng(0).normal(size=(6, 3, 5)).astype("f")
+    manifest = export(team, params, "greedy", Path("export"))
     assert ("agent_1" in manifest["team"]) == (team.members is None)
     robots = [deploy.Robot(Path("export"), agent) for agent in range(3)]
-    whole = compiled(lambda brain: converse(team, brain, seen, "greedy"))(brain)
+    whole = compiled(lambda params: converse(team, params, seen, "greedy"))(params)
     for time, rows in enumerate(seen):
         outputs = deploy.step(robots, [{"observation": row, "signal": row[0] > 0} for row in rows])
         policy = [output["policy"] for output in outputs]
@@ -76,7 +75,7 @@ def test_an_export_samples_only_legal_actions_in_the_worlds_own_units():
     for env in (zoo.Masked, zoo.Odd):
         game = build.game_of(Recipe.named(env, "random", 0).resolved(None, {}))
         layout, folder = game.world.agent_layout, Path(env.__name__)
-        export(game.team, game.team.build(0), layout, "sample", folder)
+        export(game.team, game.team.build(0), "sample", folder)
         for index, agent in enumerate(layout.agents):
             robot = deploy.Robot(folder, index)
             news = {"action_mask": [0, 1, 1, 1, 1]} if env is zoo.Masked else {}
@@ -100,21 +99,21 @@ def test_a_method_that_draws_its_own_noise_is_refused():
 
     team = team_of(Secret(), Noisy())
     with pytest.raises(heedful.UsageError, match=r"must not use `cues.key`"):
-        export(team, team.build(0), Secret().agent_layout, "greedy", Path("export"))
+        export(team, team.build(0), "greedy", Path("export"))
     assert not Path("export").exists()
 
 
 def test_a_policy_repeats_recorded_episodes_and_forgets_at_a_reset():
     world = TrafficJunction(arrival_chance=0.9)
     team = team_of(world, "tarmac", {"delay": 1, "range": 4.0}, memory="gru")
-    brain = lively(team, seed=3)
+    params = lively(team, seed=3)
 
-    def watch(brain, moment):
-        return replace(moment.before.now, metrics={}, targets={}), moment.outcome.decision.action
+    def watch(params, played):
+        return replace(played.before.now, metrics={}, targets={}), played.output.decision.action
 
     player = Player(EpisodeSource(Game(world, team), greedy=True), watch, size=3)
-    steps = [seen for _, seen in player.play(brain, next(player.positions(0, 3)))]
-    policy, names = Policy(team, brain, world.agent_layout, "greedy", 0), world.agent_layout.agents
+    steps = [seen for _, seen in player.play(params, next(player.batches(0, 3)))]
+    policy, names = Policy(team, params, "greedy", 0), world.agent_layout.agents
     for episode in range(3):
         policy.reset()
         for now, actions in jax.tree.map(lambda x, e=episode: x[e], steps):

@@ -1,4 +1,4 @@
-"""What a deployed team is given: cues, masks, large offsets, corrupt packets and bad readings."""
+"""What a deployed team is given: infos, masks, large offsets, corrupt packets and bad readings."""
 
 from dataclasses import dataclass, replace
 
@@ -17,14 +17,15 @@ from heedful.deployment.export import export
 from heedful.deployment.policy import Policy
 from heedful.deployment.ranges import message_range
 from heedful.env.agent_layout import MASK, AgentLayout
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
+from heedful.env.spec import spec_of
 from heedful.methods import Message
 from heedful.methods.commnet import CommNet
 from heedful.methods.ic3net import IC3Net
 from heedful.methods.symbol import Symbol
 from heedful.methods.vain import VAIN
-from heedful.play.game import Game, rollout_keys
-from heedful.team.types import TeamInput
+from heedful.play.game import Game
+from heedful.training.collection import rollout_keys
 from heedful.xla.options import compiled
 
 STEPS = 8
@@ -63,8 +64,7 @@ class Crew:
 
     world: World
     team: object
-    brain: object
-    layout: AgentLayout
+    params: object
     actions: np.ndarray
     acts: np.ndarray
 
@@ -73,7 +73,7 @@ class Crew:
         env = ParallelWorld(self.world, "rota")
         observations, infos = env.reset()
         for _ in range(STEPS):
-            rows = zip(observations.items(), self.agent_layout.origin, strict=True)
+            rows = zip(observations.items(), self.team.layout.origin, strict=True)
             yield {agent: seen + origin for (agent, seen), origin in rows}, infos
             observations, *_, infos = env.step({a: env.action_space(a).sample() for a in infos})
 
@@ -82,28 +82,31 @@ class Crew:
 def crew():
     world = CheckedWorld(Rota(), "rota")
     team = team_of(world, IC3Net(width=4), memory="gru", scaling=True)
-    brain, game = lively(team), Game(world, team)
-    brain.scaling.scale.variance[:] = 1
-    brain.heads.weight[3] *= 0.2  # so that the control is not clipped
-    brain.heads.bias[6] = 50  # the gate is open
+    params, game = lively(team), Game(world, team)
+    params.normalisers[0].moments.variance[:] = 1
+    params.network.heads.weight[3] *= 0.2  # so that the control is not clipped
+    params.network.heads.bias[6] = 50  # the gate is open
 
     def play():
         def step(play, key):
-            carry, outcome = team.step(brain, play.carry, TeamInput.of(play.now), key, "greedy")
-            after = game.moved(play, carry, *game.respond(play, outcome, key))
-            return after, (outcome.decision.action, play.now.acts)
+            state, output = team.step(params, play.team_state, team.inputs(play.now), key, "greedy")
+            shown = world.step(play.env_state, world.in_units(output.decision.action), key)
+            after = game.moved(play, state, *shown)
+            return after, (output.decision.action, play.now.acts)
 
         keys = rollout_keys(make_key(0, 0), STEPS - 1, 1)[:, 0, 0]
-        return jax.lax.scan(step, game.begin(keys[0]), keys)[1]
+        return jax.lax.scan(step, game.opened(*world.reset(keys[0])), keys)[1]
 
     actions, acts = jax.device_get(compiled(play)())
     assert np.abs(actions[..., 1]).max() < 1 and (~acts).sum() == 3
-    return Crew(world, team, brain, replace(world.agent_layout, origins=CLOCKS), actions, acts)
+    return Crew(
+        world, replace(team, layout=replace(team.layout, origins=CLOCKS)), params, actions, acts
+    )
 
 
 @pytest.fixture(scope="module")
 def policy(crew):
-    return Policy(crew.team, crew.brain, crew.agent_layout, "greedy", 0)
+    return Policy(crew.team, crew.params, "greedy", 0)
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +117,7 @@ def episode(crew):
 @pytest.fixture(scope="module")
 def folder(crew, tmp_path_factory):
     out = tmp_path_factory.mktemp("export")
-    export(crew.team, crew.brain, crew.agent_layout, "greedy", out)
+    export(crew.team, crew.params, "greedy", out)
     return out
 
 
@@ -151,7 +154,7 @@ def test_an_agent_that_is_left_out_returns_with_no_memory(policy, episode):
         ({MASK: None}, "trained with 'action_mask' in agent_1's info"),
     ],
 )
-def test_a_policy_names_the_cue_that_it_cannot_do_without(policy, episode, change, message):
+def test_a_policy_names_the_info_that_it_cannot_do_without(policy, episode, change, message):
     observations, infos = episode[0]
     info = {cue: value for cue, value in (infos["agent_1"] | change).items() if value is not None}
     with pytest.raises(UsageError, match=message):
@@ -170,9 +173,9 @@ def test_a_policy_refuses_a_bad_reading_and_keeps_its_memory(crew, policy, episo
 
 def masked_policy(masks_in_infos):
     layout = replace(AgentLayout.of(zoo.Masked(), "ab"), masks_in_infos=masks_in_infos)
-    team = replace(team_of(Secret(), "random"), spec=Spec.of(layout, 4))
+    team = replace(team_of(Secret(), "random"), spec=spec_of(layout, 4), layout=layout)
     seen = {"a": {"observation": np.zeros(3), MASK: np.int8([0, 0, 1])}, "b": np.zeros(11)}
-    return Policy(team, team.build(0), layout, "sample", 0), seen
+    return Policy(team, team.build(0), "sample", 0), seen
 
 
 def chosen(policy, *given):
@@ -225,7 +228,7 @@ def test_a_wild_value_is_held_to_its_range(folder, end):
 
 
 def test_a_bad_reading_counts_as_the_usual_one(crew, folder):
-    usual = conclusion(folder, (crew.brain.scaling.scale.mean[2, 0], 1))
+    usual = conclusion(folder, (crew.params.normalisers[0].moments.mean[2, 0], 1))
     for junk in (np.nan, np.inf):
         assert conclusion(folder, (junk, 1)) == usual
     # Beyond float32, but finite: as in training, it is the most that the scaling lets through.
@@ -234,7 +237,7 @@ def test_a_bad_reading_counts_as_the_usual_one(crew, folder):
 
 def test_nothing_overflows_with_unbounded_messages_and_no_scaling(tmp_path):
     team = team_of(Rota(), CommNet(width=None), memory="gru")
-    export(team, lively(team), Rota().agent_layout, "sample", tmp_path)
+    export(team, lively(team), "sample", tmp_path)
     assert conclusion(tmp_path, (np.nan, 1)) == conclusion(tmp_path, (0, 1))
     conclusion(tmp_path, (3.4e38, -3.4e38), messages=3.4e38)
     assert conclusion(tmp_path, messages=1e6) != conclusion(tmp_path, messages=1e7)
@@ -260,7 +263,7 @@ class Loud(CommNet):
 def test_the_range_of_a_message_is_found(method, channel, ends):
     team = team_of(Secret(), method, channel)
     found = message_range(team, lively(team), "sample")
-    np.testing.assert_allclose(found.T, np.tile(ends, (team.widths[0], 1)), atol=1.1e-3)
+    np.testing.assert_allclose(found.T, np.tile(ends, (team.payload_size, 1)), atol=1.1e-3)
 
 
 def test_each_value_of_a_message_has_its_own_range():

@@ -22,7 +22,7 @@ from scipy import stats
 
 import heedful
 from heedful.config.recipe import Recipe
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
 from heedful.env.spaces import Space
 from heedful.experiment import build
 from heedful.processes import waiting
@@ -41,15 +41,15 @@ def rollout(env, length, method="il"):
     settings = SMALL | {"train.rollout": length, "train.worlds": 2}
     learner = build.learner_of(Recipe.named(env, method, 0).resolved(None, settings))
     with closing(learner.game.world):
-        driver = PoolDriver(learner, learner.game.world)
-        rows = driver.collect(driver.begin(learner.game.team.build(0), 0, None))[2][0]
+        driver = PoolDriver(learner)
+        rows = driver.collect(driver.begin(learner.game.team.build(0), 0, None))[1][0]
     return jax.tree.map(lambda x: x[:, 0], rows._replace(key=None))
 
 
 def test_row_i_is_agent_i_and_each_step_keeps_its_own_values():
     rows = rollout(zoo.Dozen, 5)
-    np.testing.assert_array_equal(rows.view.observation[..., 0], np.tile(np.arange(12), (5, 1)))
-    np.testing.assert_array_equal(rows.view.observation[:, 11, 1], np.arange(5))
+    np.testing.assert_array_equal(rows.inputs.observation[..., 0], np.tile(np.arange(12), (5, 1)))
+    np.testing.assert_array_equal(rows.inputs.observation[:, 11, 1], np.arange(5))
     np.testing.assert_array_equal(rows.reward[0], np.arange(12))
 
 
@@ -63,8 +63,8 @@ def test_agents_leave_and_join():
     assert when(rows.reward) == when(rows.acts)
     # Of the agents' last steps, only that of the one that was cut short looks at what follows.
     assert when(rows.acts & ~rows.continues) == [[1], [6], [], [6]]
-    assert when(rows.view.alive & rows.view.fresh) == [[0, 8], [3], [0, 8], [0, 8]]
-    assert rows.view.alive[5, 2] and not rows.view.links[5, :, 2].any()
+    assert when(rows.inputs.alive & rows.inputs.fresh) == [[0, 8], [3], [0, 8], [0, 8]]
+    assert rows.inputs.alive[5, 2] and not rows.inputs.links[5, :, 2].any()
 
 
 def test_a_dict_gives_one_vector_in_any_order():
@@ -72,9 +72,9 @@ def test_a_dict_gives_one_vector_in_any_order():
     for order in (parts, parts[::-1]):
         space = Space.of(spaces.Dict(order), is_action=False)
         for value in ({"z": 3, "a": [7, 8]}, {"a": [7, 8], "z": 3}):
-            assert space.encode(value).tolist() == [7, 8, 0, 0, 1]
+            assert space.flattened(value).tolist() == [7, 8, 0, 0, 1]
     with pytest.raises(heedful.UsageError, match="0 is outside the declared space"):
-        space.encode({"z": 0, "a": [7, 8]})
+        space.flattened({"z": 0, "a": [7, 8]})
 
 
 def test_every_kind_of_space_trains_and_plays_once_loaded():
@@ -101,7 +101,10 @@ def test_the_chance_of_a_compound_action_is_that_of_the_unclipped_sample():
     assert policy.entropy()[0] == pytest.approx(-expected.mean(), abs=0.03)
     other = policy._replace(mean=policy.mean + 0.5)
     exact = 0.5**2 / 2 / gaussian.var()
-    sampled = -np.log(other.beside(policy, make_key(0, 1)) / policy.beside(policy, make_key(0, 1)))
+    sampled = -np.log(
+        other.on_shared_points(policy, make_key(0, 1))
+        / policy.on_shared_points(policy, make_key(0, 1))
+    )
     assert policy.kl(other)[0] == pytest.approx(exact, rel=1e-4)
     assert sampled.mean() == pytest.approx(exact, rel=1e-3)
 
@@ -155,14 +158,14 @@ def test_a_hung_step_is_named_and_ctrl_c_closes_every_environment(monkeypatch, c
 
     before = set(psutil.Process().children())
     with hosted(zoo.Hangs) as world:
-        pool = world.pool(3)
+        pool = world.vectorised(3)
         pool.reset(np.array([0, 1, zoo.Hangs.seed]))
         assert len(list(Path().glob("*.open"))) == 3
         monkeypatch.setattr(waiting, "PATIENT_SECONDS", 0.1)
         handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a CI job may ignore it
         with pytest.raises(KeyboardInterrupt):
             threading.Thread(target=interrupt).start()
-            pool.step(np.zeros((3, 2)), np.ones(3, bool))
+            pool.step(None, np.zeros((3, 2)), np.ones(3, bool), np.zeros(3))
         signal.signal(signal.SIGINT, handler)
         assert not list(Path().glob("*.open")) and set(psutil.Process().children()) <= before
     assert "Still waiting for the environment's reset or step" in caplog.text
@@ -170,9 +173,9 @@ def test_a_hung_step_is_named_and_ctrl_c_closes_every_environment(monkeypatch, c
 
 def test_workers_match_agents_by_name_and_keep_a_clocks_small_changes():
     with hosted(partial(zoo.Elsewhere, home=os.getpid())) as world:
-        pool = world.pool(2)
-        first = pool.reset(np.arange(2))
-        later = pool.step(np.array([[1, 0], [0, 1]]), np.ones(2, bool))
+        pool = world.vectorised(2)
+        first = pool.reset(np.arange(2))[1]
+        later = pool.step(None, np.array([[1, 0], [0, 1]]), np.ones(2, bool), np.zeros(2))[1]
         assert world.agent_layout.agents == ("a", "b")
         assert first.observation[..., 0].tolist() == [[0, 1]] * 2
         assert later.reward.tolist() == [[1, 0], [0, 10]]
@@ -183,11 +186,11 @@ def test_workers_match_agents_by_name_and_keep_a_clocks_small_changes():
 
 def test_a_mask_that_first_comes_late_in_an_episode_is_obeyed_and_remembered():
     with hosted(zoo.RunsDry) as world:
-        pool = world.pool(1)
+        pool = world.vectorised(1)
         pool.reset(np.arange(1))
         assert not world.has_masks and world.agent_layout.masks_in_infos == ()
         for _ in range(12):
-            now = pool.step(np.zeros((1, 2)), np.ones(1, bool))
+            now = pool.step(None, np.zeros((1, 2)), np.ones(1, bool), np.zeros(1))[1]
         assert now.action_mask[0].tolist() == [[True, True], [True, False]]
         assert world.has_masks and world.agent_layout.masks_in_infos == ("b",)
 

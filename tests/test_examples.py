@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from probes import LEARNS, QUIET, Secret
+from probes import LEARNS, QUIET, SMALL, Secret
 
 import heedful
 
@@ -29,6 +29,17 @@ def test_own_environment():
 
 def test_own_method(capsys):
     assert figures(capsys, "own_method.py")[0] > 0.5  # silent cars succeed 28% of the time
+
+
+def test_own_loss(capsys):
+    left, success = figures(capsys, "own_loss.py")
+    assert left < 0.2 and success > 0.5
+
+
+def test_own_encoder():
+    settings = SMALL | {"model.encoder": f"{EXAMPLES}/own_encoder.py:Deeper", "world.side": 8}
+    run = heedful.train(f"{EXAMPLES}/pictures.py:Lookout", steps=1, settings=settings, **QUIET)
+    assert run.log[0]["gradient_norm"] > 0
 
 
 def test_deploy(capsys, cli, monkeypatch):

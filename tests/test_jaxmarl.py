@@ -16,7 +16,7 @@ from probes import QUIET, SMALL
 import heedful
 from heedful.adapters.from_jaxmarl import JaxMARLWorld, is_jaxmarl
 from heedful.config.recipe import Recipe
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
 from heedful.experiment import build
 
 with redirect_stdout(sys.stdout), redirect_stderr(sys.stderr):  # its import resets them

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from heedful import layers
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
 from heedful.team.distributions import Categorical
 from heedful.xla import hoisting, products
 

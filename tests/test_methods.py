@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from probes import TALKERS, Secret, converse, lively, team_of
+from probes import TALKERS, Secret, converse, lively, team_of, valued
 from scipy.special import expit, softmax
 
 from heedful.config import registry
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
 from heedful.evaluation.audit_player import AuditPlayer
 from heedful.evaluation.episodes import EpisodeSource
 from heedful.evaluation.recording import record
@@ -51,7 +51,7 @@ def test_vain(kernel, sign):
 @pytest.mark.parametrize("context", [False, True])
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_additive_attention(name, context, on_cpu, monkeypatch):
-    monkeypatch.setattr("heedful.methods.base.on_cpu", lambda: on_cpu)
+    monkeypatch.setattr("heedful.methods.types.on_cpu", lambda: on_cpu)
     ours, w = hear(name, width=None, context=context)
     terms = [
         expit(w["v"] @ np.tanh(w["W"] @ M[0] + w["U"] @ M[j]))
@@ -91,8 +91,8 @@ def test_dial_is_noisy_in_training_and_sends_hard_bits_after():
 @pytest.mark.parametrize(("name", "learns_from_reward"), [("amp", True), ("samp", False)])
 def test_only_amps_attention_gets_the_rewards_gradient(name, learns_from_reward):
     team = team_of(Secret(), name)
-    value = jax.jit(jax.grad(lambda brain: converse(team, brain, OBSERVATIONS).value.sum()))
-    gradient = value(lively(team)).method
+    value = jax.jit(jax.grad(lambda params: valued(team, params, OBSERVATIONS).sum()))
+    gradient = value(lively(team)).network.method
     assert gradient["v"].weight.any() == learns_from_reward
     assert gradient["say"].weight.any()
 
@@ -100,13 +100,13 @@ def test_only_amps_attention_gets_the_rewards_gradient(name, learns_from_reward)
 @pytest.mark.parametrize("name", TALKERS)
 def test_agents_reach_each_other_through_the_channel_alone(name):
     team = team_of(Secret(), name, memory="gru", shared=False)
-    brain, changed = lively(team), OBSERVATIONS.copy()
+    params, changed = lively(team), OBSERVATIONS.copy()
     changed[:, 1:] *= -4
 
     @jax.jit
     def policy_of_first(observations, cut):
         mute = Mute(jnp.full((3, 3), cut))
-        return converse(team, brain, observations, "greedy", mute).policy.log_probs[:, 0]
+        return converse(team, params, observations, "greedy", mute).policy.log_probs[:, 0]
 
     np.testing.assert_array_equal(
         policy_of_first(OBSERVATIONS, True), policy_of_first(changed, True)
@@ -119,9 +119,9 @@ def test_agents_reach_each_other_through_the_channel_alone(name):
 def test_an_empty_inbox_is_exactly_0_with_finite_gradients(name, agents, channel):
     team = team_of(Secret(agents=agents), name, channel)
 
-    def value(brain):
-        outcome = converse(team, brain, OBSERVATIONS[:, :agents], "train")
-        return outcome.value.sum(), outcome.heard.content
+    def value(params):
+        output = converse(team, params, OBSERVATIONS[:, :agents], "train")
+        return output.heads.spare.sum(), output.talk.heard.content
 
     gradient, heard = jax.jit(jax.grad(value, has_aux=True))(lively(team))
     assert not heard.any()
@@ -130,21 +130,21 @@ def test_an_empty_inbox_is_exactly_0_with_finite_gradients(name, agents, channel
 
 def test_a_shut_gate_silences_its_sender_from_the_next_step():
     team = team_of(Secret(), "ic3net")
-    brain = team.build(0)
-    brain.heads.bias[2] = 50  # the outputs are two actions, shut, open and the value
-    heard = converse(team, brain, OBSERVATIONS).heard.content
+    params = team.build(0)
+    params.network.heads.bias[2] = 50  # the outputs are two actions, shut, open and the value
+    heard = converse(team, params, OBSERVATIONS).talk.heard.content
     assert heard[0].any() and not heard[1:].any()
 
 
 def test_muting_a_silent_sender_changes_nothing_and_a_speaker_leaves_its_link():
     team = team_of(Secret(), "ic3net", shared=False)
-    brain = lively(team)
-    brain.heads.bias[:, 2] = 50, -50, -50  # only agent 0 shuts its gate
+    params = lively(team)
+    params.network.heads.bias[:, 2] = 50, -50, -50  # only agent 0 shuts its gate
 
     @jax.jit
     def second_step(senders):
-        outcome = converse(team, brain, OBSERVATIONS, intervention=Mute(jnp.tile(senders, (3, 1))))
-        return outcome.heard.content[1, 0, 2], outcome.packets.message.payload[1, 0]
+        output = converse(team, params, OBSERVATIONS, intervention=Mute(jnp.tile(senders, (3, 1))))
+        return output.talk.heard.content[1, 0, 2], output.talk.packets.message.payload[1, 0]
 
     for muted, heard_of_1 in [([0, 0, 0], 1 / 2), ([1, 0, 0], 1 / 2), ([0, 1, 0], 0)]:
         heard, said = second_step(np.array(muted, bool))
@@ -153,17 +153,17 @@ def test_muting_a_silent_sender_changes_nothing_and_a_speaker_leaves_its_link():
 
 def test_a_replay_shows_what_the_audits_muting_would_change():
     team = team_of(Secret(), "ic3net")
-    brain, episodes = lively(team), EpisodeSource(Game(Secret(), team), greedy=False)
-    shown = record(episodes, brain, seed=0, trained_steps=0).arrays
-    stage = AuditPlayer(episodes, seed=0)
-    position, nats = next(stage.starts(1)), np.zeros_like(shown["influence"])
+    params, episodes = lively(team), EpisodeSource(Game(Secret(), team), greedy=False)
+    shown = record(episodes, params, seed=0, trained_steps=0).arrays
+    player = AuditPlayer(episodes, seed=0)
+    batch, nats = next(player.starts(1)), np.zeros_like(shown["influence"])
     for time in range(len(nats)):
-        after, real = stage.step(brain, position)
+        after, real = player.step(params, batch)
         for sender in range(3):
-            edges = stage.untouched.muted | (np.arange(3) == sender)
-            muted = stage.step(brain, position, stage.untouched._replace(muted=edges))[1]
+            who = player.untouched.muted | (np.arange(3) == sender)
+            muted = player.step(params, batch, player.untouched._replace(muted=who))[1]
             nats[time, :, sender] = real.policy.kl(muted.policy)[0]
-        position = after
+        batch = after
     is_silent = ~shown["arrived"].any(1)
     assert is_silent.any() and nats.max() > 1e-3
     np.testing.assert_allclose(shown["influence"], nats, atol=1e-5)
@@ -171,7 +171,7 @@ def test_a_replay_shows_what_the_audits_muting_would_change():
 
 def test_vain_has_finite_gradients_when_all_keys_are_equal():
     team = team_of(Secret(), "vain", names=False)
-    value = jax.jit(jax.grad(lambda brain: converse(team, brain, np.ones((1, 3, 2))).value.sum()))
+    value = jax.jit(jax.grad(lambda params: valued(team, params, np.ones((1, 3, 2))).sum()))
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(value(lively(team))))
 
 

@@ -106,7 +106,7 @@ def test_an_edit_is_found_and_named_only_if_the_factory_reaches_it(old, new, cha
 
 def test_a_fingerprint_is_the_same_in_another_process_and_by_another_name():
     expected = OwnCode(written()).digests
-    code = "from heedful import own_code, registry; import json\n"
+    code = "from heedful.runs import own_code; from heedful.config import registry; import json\n"
     code += "print(json.dumps(own_code.OwnCode(registry.load('world', 'sample.py:make')).digests))"
     env = os.environ | {"PYTHONHASHSEED": "7"}
     printed = subprocess.check_output([sys.executable, "-c", code], env=env)

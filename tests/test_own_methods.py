@@ -13,7 +13,8 @@ from heedful.methods import Heard, Message
 from heedful.methods.commnet import CommNet
 from heedful.play.game import Game
 from heedful.team.channels import Mute
-from heedful.training.objectives import link_losses
+from heedful.team.senders import Senders
+from heedful.training.method_losses import link_losses
 
 OBSERVATIONS = np.random.default_rng(0).normal(size=(2, 3, 2)).astype("f")
 FIRST_TO_LAST = np.outer([0, 0, 1], [1, 0, 0]).astype(bool)
@@ -37,7 +38,9 @@ class Prying(CommNet):
 def rows_read(method, channel=None, **options):
     """Whether each receiver read anything in each sender's row, on the first step."""
     team = team_of(Secret(), method, channel)
-    heard = jax.jit(lambda: converse(team, lively(team), OBSERVATIONS, **options).heard.content)()
+    heard = jax.jit(
+        lambda: converse(team, lively(team), OBSERVATIONS, **options).talk.heard.content
+    )()
     return np.asarray(heard)[0, 0].reshape(3, 3, -1).any(-1)
 
 
@@ -71,7 +74,7 @@ def test_an_audit_that_mutes_nobody_changes_nothing(channel):
 
     @jax.jit
     def heard(mute):
-        return converse(team, lively(team), OBSERVATIONS, intervention=mute).heard.content
+        return converse(team, lively(team), OBSERVATIONS, intervention=mute).talk.heard.content
 
     np.testing.assert_array_equal(heard(None), heard(Mute(np.zeros((3, 3), bool))))
 
@@ -92,8 +95,8 @@ def test_a_loss_is_used_without_a_field_called_target():
         team = team_of(Secret(), Thrifty(width=4, weight=weight))
         learner = learner_of(Secret(), team, steps=2000, learning_rate=0.02)
         state = learner.start(team.build(0), np.uint32(0))
-        brain = learner.run_until(state, np.uint32(2000), learner.dynamic_settings)[0].brain
-        return jnp.abs(converse(team, brain, np.eye(2)[None, [0, 1, 0]]).heard.content).mean()
+        params = learner.run_until(state, np.uint32(2000), learner.dynamic_settings)[0].params
+        return jnp.abs(converse(team, params, np.eye(2)[None, [0, 1, 0]]).talk.heard.content).mean()
 
     assert loudness(1000.0) < 0.02 and loudness(0.0) > 0.2
 
@@ -117,7 +120,7 @@ def test_a_number_called_target_is_only_a_number():
 def test_a_loss_that_names_no_target_is_given_the_worlds_first():
     now = Secret().reset(jax.random.key(0))[1]
     for method in (Thrifty(), Level()):
-        target = Game(Secret(), team_of(Secret(), method)).target(now, now)
+        target = Game(Secret(), team_of(Secret(), method)).target(now, now, Senders())
         np.testing.assert_array_equal(target, FIRST_TO_LAST)
 
 

@@ -6,16 +6,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from probes import Secret, learner_of, lively, team_of
+from probes import Secret, collected, learner_of, lively, team_of
 
 import heedful
 from heedful import Spec, TimeStep, UsageError, World
 from heedful.config.recipe import Recipe
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
 from heedful.experiment import build
-from heedful.play.game import rollout_keys
 from heedful.team.normalisation import Normaliser
-from heedful.training.learner import FAULTS
+from heedful.team.parts import Part
+from heedful.training import non_finite
+from heedful.training.rewards import shared
 
 KEY = make_key(0, 0)
 
@@ -57,7 +58,7 @@ def episode(world):
     return jax.jit(lambda: jax.lax.scan(step, world.reset(KEY)[0], jax.random.split(KEY, 4)))()
 
 
-def test_cues_that_only_a_step_gives_are_known_from_the_start():
+def test_fields_that_only_a_step_gives_are_known_from_the_start():
     factory = giving(
         alive=jnp.array([1, 0]), joined=jnp.array([0, 1]), action_mask=jnp.eye(2), metrics={"n": 1}
     )
@@ -117,10 +118,11 @@ def test_sizes_may_be_computed_with_numpy():
 def rolled_out(world, team, **train):
     learner = learner_of(world, team, worlds=1, rollout=10, minibatches=1, **train)
 
-    def run(brain):
-        state = learner.start(brain, np.uint32(0))
-        rollout = learner.game.collect(brain, state.play, rollout_keys(KEY, 10, 1))
-        return rollout.finished, learner._rewards(rollout.rows)[:, 0]
+    def run(params):
+        rollout = collected(learner, params, 10)[1]
+        return rollout.tally.ended, shared(learner.game, learner.settings, rollout.transitions)[
+            :, 0
+        ]
 
     return jax.jit(run)(lively(team))
 
@@ -165,9 +167,13 @@ def test_one_infinite_reading_stops_training_though_the_scaling_would_clip_it():
     world = checked(pair(more=more))
     team = team_of(world, "il", scaling=True)
     learner = learner_of(world, team, worlds=1, rollout=4, minibatches=1)
-    update = jax.jit(lambda brain: learner.update(learner.start(brain, np.uint32(0)), 0)[1].fault)
-    kind, _, agent = update(team.build(0))
-    assert (FAULTS[kind - 1], agent) == ("an observation", 1)
+    update = jax.jit(
+        lambda params: learner.update(learner.start(params, np.uint32(0)), 0)[1].non_finite
+    )
+    assert (
+        non_finite.described(update(team.build(0)).tolist(), "ab")
+        == "an observation for b in world 0"
+    )
 
 
 @jax.jit
@@ -178,7 +184,8 @@ def standardised(batches, readings):
         return scaling.including(batch[:, None, None], jnp.ones((len(batch), 1), bool)), None
 
     scaling = jax.lax.scan(include, Normaliser.blank(1, 1), batches)[0]
-    return jax.vmap(lambda reading: scaling(reading[None], 0)[0])(readings)
+    part = Part(0, "", 0, (1,), "vector", False)
+    return jax.vmap(lambda reading: scaling.standardise(part, reading[None], 0)[0])(readings)
 
 
 def bits():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
 from heedful.worlds.batch_last import random_words
 from heedful.worlds.predator_prey_toxin import Discs, PredatorPreyToxin, State
 from heedful.xla.options import compiled

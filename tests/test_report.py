@@ -15,7 +15,8 @@ from probes import QUIET, SMALL, Secret, lively, team_of
 
 import heedful
 from heedful.config import registry
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
+from heedful.env.timestep import canonical
 from heedful.evaluation.audit_player import AuditPlayer
 from heedful.evaluation.episodes import EpisodeSource
 from heedful.evaluation.recording import record
@@ -107,13 +108,13 @@ def test_a_phone_needs_no_sideways_scrolling(run, visit):
 
 def test_the_recorded_other_choice_is_that_under_a_muted_link():
     team = team_of(Secret(), "symbol")
-    episodes, brain = EpisodeSource(Game(Secret(), team), greedy=False), lively(team)
-    arrays, stage = record(episodes, brain, 0, 0).arrays, AuditPlayer(episodes, seed=0)
-    position, _ = stage.step(brain, next(stage.starts(1)))
+    episodes, params = EpisodeSource(Game(Secret(), team), greedy=False), lively(team)
+    arrays, stage = record(episodes, params, 0, 0).arrays, AuditPlayer(episodes, seed=0)
+    position, _ = stage.step(params, next(stage.starts(1)))
     muted = np.zeros_like(stage.untouched.muted)
-    muted[:, 2, arrays["influence"][1, 2].argmax()] = True
+    muted[:, arrays["influence"][1, 2].argmax()] = True
     real, other = (
-        np.exp(stage.step(brain, position, intervention)[1].policy.log_probs[0, 2])
+        np.exp(stage.step(params, position, intervention)[1].policy.log_probs[0, 2])
         for intervention in (None, stage.untouched._replace(muted=muted))
     )
     np.testing.assert_allclose(arrays["without"][1, 2], other, atol=1e-5)
@@ -217,9 +218,9 @@ def test_every_scene_has_each_agent_within_its_bounds(name):
 
     def agents(key):
         state, now = world.step(world.reset(key)[0], np.zeros(world.spec.agents, int), key)
-        scene = world.scene(state, now.canonical())
+        scene = world.scene(state, canonical(now))
         assert len(scene.actions) == world.spec.actions
-        return scene.agents.at / np.array([[scene.width, scene.height]]), now.canonical().alive
+        return scene.agents.at / np.array([[scene.width, scene.height]]), canonical(now).alive
 
     at, alive = compiled(jax.vmap(agents))(jax.random.split(make_key(0, 0), 8))
     assert alive.any() and (at[alive] > 0).all() and (at[alive] < 1).all()

@@ -181,15 +181,18 @@ def test_worlds_sharded_over_devices_give_the_same_run_which_opens_on_one():
 import dataclasses, heedful, jax, numpy, probes
 from heedful.experiment.build import learner_of
 from heedful.training.drivers import driver_of
+from heedful.training.sharding import Devices
+from heedful.training.stored_state import arrays_of
 run = heedful.train(probes.Secret, "samp", settings={settings}, out="many")
 heedful.train(probes.Secret, "commnet", steps=60_000, settings=probes.LEARNS, out="learnt")
 for devices in (4, 1):
-    learner = dataclasses.replace(learner_of(run.recipe), devices=devices)
+    learner = dataclasses.replace(learner_of(run.recipe), devices=Devices(devices))
     driver = driver_of(learner)
     driver.compile(states := [driver.begin(learner.game.team.build(0), 0, None)])
     assert ("all-reduce" in driver.program.as_text()) == (devices == 4)
-assert learner_of(run.recipe).devices == 4
-heedful.runs.checkpoints.save(run.path.with_name("one"), driver.run_until(states, [150])[0][0], 0)
+assert learner_of(run.recipe).devices.count == 4
+arrays = arrays_of(driver.run_until(states, [150])[0][0])
+heedful.runs.checkpoints.save(run.path.with_name("one"), arrays, 0)
 """
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": str(Path(__file__).parent)}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)

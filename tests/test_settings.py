@@ -192,10 +192,10 @@ def test_every_tuned_default_and_preset_resolves(world):
 
 
 def test_the_paper_preset_builds_the_papers_network():
-    brain = learner_of(Recipe.named(PPT, "samp", 0).resolved("paper", {})).game.team.build(0)
-    shapes = {name: layer.weight.shape for name, layer in brain.method.items()}
+    params = learner_of(Recipe.named(PPT, "samp", 0).resolved("paper", {})).game.team.build(0)
+    shapes = {name: layer.weight.shape for name, layer in params.network.method.items()}
     assert shapes == {"W": (5, 255, 255), "U": (5, 255, 255), "v": (5, 1, 255)}
-    assert brain.reader.cell.gates.weight.shape == (5, 4 * 255, 2 * 255)
+    assert params.network.reader.cell.gates.weight.shape == (5, 4 * 255, 2 * 255)
 
 
 def test_dials_speaker_learns_under_the_paper_preset():

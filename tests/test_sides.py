@@ -6,12 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from probes import LEARNS, QUIET, converse, learner_of, lively, team_of
+from probes import LEARNS, QUIET, collected, converse, learner_of, lively, team_of, valued
 
 import heedful
 from heedful import Spec, TimeStep, World
-from heedful.env.base import make_key
-from heedful.play.game import rollout_keys
+from heedful.training import rewards
 from heedful.xla.options import compiled
 
 MEMBERS = np.array([True, False, True, False])
@@ -46,8 +45,8 @@ def test_outsiders_neither_send_nor_hear(method, shared):
     team = sided(method, shared=shared, memory="gru")
     play = jax.jit(lambda seen: converse(team, lively(team), seen, "greedy"))
     usual = play(SEEN)
-    np.testing.assert_array_equal(usual.sent[-1, 0], MEMBERS)
-    np.testing.assert_array_equal(usual.heard.content.any((0, 1, 3)), MEMBERS)
+    np.testing.assert_array_equal(usual.talk.cost[-1, 0], MEMBERS)
+    np.testing.assert_array_equal(usual.talk.heard.content.any((0, 1, 3)), MEMBERS)
     for agent in range(4):
         changed = play(SEEN + np.eye(4)[agent][None, :, None])
         is_moved = (changed.policy.log_probs != usual.policy.log_probs).any((0, 2))
@@ -56,10 +55,14 @@ def test_outsiders_neither_send_nor_hear(method, shared):
 
 def test_each_side_acts_as_a_team_with_that_sides_weights_would():
     team = sided("il", memory="gru", scaling=True, critic="separate")
-    brain, whole = lively(team), replace(team, members=None)
-    both = jax.jit(lambda: converse(team, brain, SEEN))()
-    alone = jax.jit(jax.vmap(lambda brain: converse(whole, brain, SEEN)))(brain)
-    for ours, theirs in [(both.value, alone.value), (both.policy.probs, alone.policy.probs)]:
+    params, whole = lively(team), replace(team, members=None)
+
+    def played(team, params):
+        return valued(team, params, SEEN), converse(team, params, SEEN).policy.probs
+
+    both = jax.jit(lambda: played(team, params))()
+    alone = jax.jit(jax.vmap(lambda params: played(whole, params)))(params)
+    for ours, theirs in zip(both, alone, strict=True):
         np.testing.assert_allclose(ours[:, MEMBERS], theirs[0][:, MEMBERS], atol=1e-5)
         np.testing.assert_allclose(ours[:, ~MEMBERS], theirs[1][:, ~MEMBERS], atol=1e-5)
         assert not np.allclose(theirs[0], theirs[1], atol=1e-2)
@@ -89,7 +92,7 @@ class Steady(World):
 def test_each_side_is_scaled_by_what_it_sees(model, means):
     team = sided("il", scaling=True, **model)
     start = compiled(lambda: learner_of(Steady(), team).start(team.build(0), np.uint32(0)))
-    np.testing.assert_allclose(start().brain.scaling.scale.mean[..., 0], means, rtol=1e-5)
+    np.testing.assert_allclose(start().params.normalisers[0].moments.mean[..., 0], means, rtol=1e-5)
 
 
 def test_rewards_are_shared_within_a_side_and_only_the_teams_make_the_score():
@@ -97,13 +100,14 @@ def test_rewards_are_shared_within_a_side_and_only_the_teams_make_the_score():
     game = learner.game
 
     def rollout():
-        play = jax.vmap(game.begin)(make_key(0, 0)[None])
-        play, rows, *_ = game.collect(game.team.build(0), play, rollout_keys(make_key(0, 1), 1, 1))
-        return play.totals["score"][0], learner._rewards(rows)[0, 0]
+        episodes, transitions, *_ = collected(learner, game.team.build(0), 1)[1]
+        return episodes.totals["score"][0], rewards.shared(game, learner.settings, transitions)[
+            0, 0
+        ]
 
-    score, rewards = compiled(rollout)()
+    score, paid = compiled(rollout)()
     assert score == pytest.approx(101)
-    np.testing.assert_allclose(rewards, [25.75, 257.5, 75.25, 752.5], rtol=1e-5)
+    np.testing.assert_allclose(paid, [25.75, 257.5, 75.25, 752.5], rtol=1e-5)
 
 
 def test_both_sides_learn_and_only_the_team_is_counted():

@@ -132,7 +132,7 @@ def test_an_observation_is_flat_and_one_hot_with_sorted_keys(space, seed):
     space.seed(seed)
     layout, value = interface_of([space]), space.sample()
     expected = one_hot_or_flat(space, value)
-    np.testing.assert_array_equal(layout.encode(0, value), expected)
+    np.testing.assert_array_equal(layout.flattened(0, value), expected)
     assert layout.observation_size == len(expected)
 
 

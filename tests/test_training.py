@@ -13,33 +13,35 @@ from probes import (
     Gamble,
     Secret,
     Spoils,
-    converse,
+    collected,
     learner_of,
     lively,
     team_of,
     trained,
+    valued,
 )
 
 import heedful
 from heedful.config.settings import TrainSettings
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
 from heedful.methods.samp import SAMP
 from heedful.methods.symbol import Symbol
-from heedful.play.game import Game, rollout_keys
+from heedful.play.game import Game
 from heedful.runs import checkpoints
+from heedful.team.senders import Senders
 from heedful.training import influence_reward, objectives, returns
+from heedful.training.collection import rollout_keys
+from heedful.training.critics import initial_params
+from heedful.training.losses import recomputed
 from heedful.xla import products
 from heedful.xla.options import compiled
 
 
-def collected(world, team, length, worlds=1, change=lambda play: play):
-    game = Game(world, team)
-
-    def collect(brain):
-        play = change(jax.vmap(game.begin)(jax.random.split(make_key(0, 0), worlds)))
-        return game.collect(brain, play, rollout_keys(make_key(0, 1), length, worlds))
-
-    return jax.device_get(compiled(collect)(lively(team))[1]._replace(key=None))
+def first_rollout(world, team, length, worlds=1, change=lambda episodes: episodes):
+    rollout = compiled(
+        lambda params: collected(learner_of(world, team), params, length, worlds, change)
+    )
+    return jax.device_get(rollout(lively(team))[1].transitions._replace(key=None))
 
 
 def test_advantages_by_hand():
@@ -54,9 +56,12 @@ def test_advantages_by_hand():
 def test_policy_losses_by_hand():
     log_ratio, advantage = jnp.log(jnp.array([2, 2, 0.5, 0.5])), jnp.array([1.0, -1, 1, -1])
     np.testing.assert_allclose(
-        objectives.ppo(log_ratio, advantage, TrainSettings()), [-1.2, 2, -0.5, 0.8]
+        objectives.PPO(None, TrainSettings()).policy_loss(log_ratio, advantage),
+        [-1.2, 2, -0.5, 0.8],
     )
-    slope = jax.grad(lambda x: objectives.a2c(x, advantage, TrainSettings()).sum())(log_ratio)
+    slope = jax.grad(
+        lambda x: objectives.A2C(None, TrainSettings()).policy_loss(x, advantage).sum()
+    )(log_ratio)
     np.testing.assert_allclose(slope, -advantage)
 
 
@@ -79,9 +84,9 @@ def test_the_next_goal_stays_within_an_episode():
 @pytest.mark.parametrize(("ends", "target"), [(False, 1 + 3 * 0.9), (True, 1)])
 def test_only_a_truncated_episode_bootstraps_from_its_last_observation(ends, target):
     world = Clock(steps=3, ends=ends)
-    rows = collected(world, team_of(world, "il"), length=8)
+    rows = first_rollout(world, team_of(world, "il"), length=8)
     values, acts, continues = (
-        rows.view.observation[:, 0, 0, 0],
+        rows.inputs.observation[:, 0, 0, 0],
         rows.acts[:, 0, 0],
         rows.continues[:, 0, 0],
     )
@@ -97,7 +102,7 @@ def test_only_a_truncated_episode_bootstraps_from_its_last_observation(ends, tar
 
 
 def test_memory_resets_after_a_time_limit():
-    values = collected(Clock(), team_of(Clock(), "il", memory="lstm"), length=12).value[:, 0, 0]
+    values = first_rollout(Clock(), team_of(Clock(), "il", memory="lstm"), length=12).value[:, 0, 0]
     np.testing.assert_array_equal(values[:6], values[6:])
 
 
@@ -105,11 +110,13 @@ def test_a_separate_critic_learns_the_value_of_each_step():
     world, steps = Clock(steps=3, ends=True), 10_000
     team = team_of(world, "il", critic="separate")
     learner = learner_of(world, team, discount=0.5, steps=steps, learning_rate=0.02)
-    state, _ = trained(learner, team.build(0), steps)
-    values = converse(team, state.brain, np.arange(3.0).reshape(3, 1, 1)).value
-    np.testing.assert_allclose(state.scale.restore(values[:, 0]), [1.75, 1.5, 1], atol=0.03)
+    state, _ = trained(learner, initial_params(team, 0), steps)
+    values = valued(team, state.params, np.arange(3.0).reshape(3, 1, 1))
+    np.testing.assert_allclose(state.objective.restore(values[:, 0]), [1.75, 1.5, 1], atol=0.03)
     # The shared head's value is never read, so it stays as it began.
-    np.testing.assert_array_equal(state.brain.heads.weight[-1], team.build(0).heads.weight[-1])
+    np.testing.assert_array_equal(
+        state.params.network.heads.weight[-1], team.build(0).network.heads.weight[-1]
+    )
 
 
 @pytest.mark.parametrize(("objective", "pay"), [("ppo", 1.0), ("a2c", 1e4)])
@@ -120,39 +127,39 @@ def test_a_time_limit_is_not_a_true_end(objective, pay):
         world, team, discount=0.9, steps=steps, objective=objective, learning_rate=0.02
     )
     state, _ = trained(learner, team.build(0), steps)
-    value = state.scale.restore(converse(team, state.brain, np.zeros((1, 1, 1))).value)
+    value = state.objective.restore(valued(team, state.params, np.zeros((1, 1, 1))))
     assert value.item() == pytest.approx(10 * pay, rel=0.03)
 
 
 @pytest.mark.parametrize("name", [name for name in METHODS if name != "random"])
-def test_a_replay_equals_its_rollout(name):
+def test_a_recomputed_rollout_equals_the_one_that_was_played(name):
     world, memory = Secret(steps=3), ["gru", "lstm"][METHODS.index(name) % 2]
     team = team_of(world, name, {"noise": 0.3, "delay": 1, "drop": 0.3}, memory=memory)
     learner = learner_of(world, team, rollout=6)
 
-    def ratios(brain):
+    def ratios(params):
         def rollout(play, key):
-            after, rows, *_ = learner.game.collect(brain, play, rollout_keys(key, 6, 4))
-            return after, objectives.replay(team, brain, play.carry, rows).log_prob - rows.log_prob
+            after, rows, *_ = learner.collector.collect(params, play, rollout_keys(key, 6, 4), 0.0)
+            again = recomputed(learner.objective, params, play.team_state, rows)[0]
+            return after, again.log_prob - rows.log_prob
 
-        play = learner.start(brain, np.uint32(0)).play
+        play = learner.start(params, np.uint32(0)).episodes
         return jnp.exp(jax.lax.scan(rollout, play, jax.random.split(make_key(0, 0)))[1])
 
     np.testing.assert_allclose(compiled(ratios)(lively(team)), 1, atol=1e-5)
 
 
-def test_a_bfloat16_replay_equals_its_rollout():
+def test_a_bfloat16_rollout_is_recomputed_alike():
     team = team_of(Secret(), "commnet", memory="gru", width=32)
-    game = Game(Secret(), team, precision="bfloat16")
+    learner = learner_of(Secret(), team, precision="bfloat16")
 
-    def gaps(brain):
-        play = jax.vmap(game.begin)(jax.random.split(make_key(0, 0), 16))
-        rows = game.collect(brain, play, rollout_keys(make_key(0, 1), 4, 16)).rows
+    def gaps(params):
+        play, (_, rows, *_) = collected(learner, params, 4, 16)
 
-        def replay(brain):
-            return objectives.replay(team, brain, play.carry, rows).log_prob
+        def replay(params):
+            return recomputed(learner.objective, params, play.team_state, rows)[0].log_prob
 
-        replays = products.with_fast_products(replay, "bfloat16")(brain), replay(brain)
+        replays = products.with_fast_products(replay, "bfloat16")(params), replay(params)
         return [jnp.abs(each - rows.log_prob).mean() for each in replays]
 
     narrow, wide = compiled(gaps)(lively(team))
@@ -163,24 +170,25 @@ def test_a_bfloat16_replay_equals_its_rollout():
 def test_manipulation_is_paid_to_the_step_that_chose_the_word(delay):
     world, steps = Secret(agents=2, steps=20), 8
     team = team_of(world, Symbol(manipulation_reward=3), {"delay": delay})
-    game, brain = Game(world, team), lively(team, seed=1)
-    brain.heads.weight[:2] *= 5  # so that each word moves the action
+    learner, params = learner_of(world, team), lively(team, seed=1)
+    params.network.heads.weight[:2] *= 5  # so that each word moves the action
 
-    def measured(brain):
-        play = jax.vmap(game.begin)(make_key(0, 0)[None])
-        rows = game.collect(brain, play, rollout_keys(make_key(0, 1), steps, 1)).rows
+    def measured(params):
+        play, (_, rows, *_) = collected(learner, params, steps)
 
         def listener(is_flipped):
             """Agent 1's chances on each step, had agent 0 chosen its other word on some."""
             words = rows.decision.choice ^ jnp.outer(is_flipped, jnp.array([1, 0]))[:, None]
             changed = rows._replace(decision=rows.decision._replace(choice=words))
-            return objectives.replay(team, brain, play.carry, changed).policy.probs[:, 0, 1]
+            return recomputed(learner.objective, params, play.team_state, changed)[0].policy.probs[
+                :, 0, 1
+            ]
 
         chances = jax.vmap(listener)(jnp.eye(steps + 1, steps, dtype=int))
-        bonus = influence_reward.measure(team, brain, play.carry, rows)[0]
+        bonus = influence_reward.measure(team, params, play.team_state, rows)[0]
         return bonus[:, 0, 0], rows.decision.choice[:, 0, 0], chances[-1], chances[:-1]
 
-    bonus, words, real, others = jax.device_get(compiled(measured)(brain))
+    bonus, words, real, others = jax.device_get(compiled(measured)(params))
     nats = (real * np.log(real / others)).sum((1, 2))  # whenever the word came to be heard
     heard = words[: steps - 1 - delay]
     rarity = (words[:, None] != heard).mean(1)
@@ -197,11 +205,13 @@ def test_minibatches_keep_rows_with_their_teams_and_memories(memory):
 
 def test_worlds_do_not_leak_into_each_other():
     def spoil_first(play):
-        return play._replace(state=(play.state[0].at[0].set(7), play.state[1].at[0].set(2)))
+        return play._replace(
+            env_state=(play.env_state[0].at[0].set(7), play.env_state[1].at[0].set(2))
+        )
 
     team = team_of(Secret(), "samp", memory="gru")
     plain, changed = (
-        collected(Secret(), team, 9, 3, change) for change in (lambda p: p, spoil_first)
+        first_rollout(Secret(), team, 9, 3, change) for change in (lambda p: p, spoil_first)
     )
     assert (plain.value[:, 0] != changed.value[:, 0]).any()
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[:, 1:], b[:, 1:]), plain, changed)
@@ -215,16 +225,16 @@ def test_dead_agents_count_for_nothing():
         learner = learner_of(Secret(dead=True, junk=junk), team, team_reward=0.5)
         state = learner.start(lively(team), np.uint32(0))
         state, summary = learner.run_until(state, np.uint32(50), learner.dynamic_settings)
-        return state.brain, state.scale, summary
+        return state.params, state.objective, summary
 
-    assert outcome(0.0)[2].fault[0] == 0
+    assert outcome(0.0)[2].non_finite[0] == 0
     for junk in (1e6, np.nan):
         jax.tree.map(np.testing.assert_array_equal, outcome(0.0), outcome(junk))
 
 
 def test_the_joint_reward_target_marks_pairs_that_were_both_rewarded():
     after = heedful.TimeStep(None, jnp.array([1.0, -1, 2]))
-    target = Game(Secret(), team_of(Secret(), "samp")).target(None, after)
+    target = Game(Secret(), team_of(Secret(), "samp")).target(None, after, Senders())
     np.testing.assert_array_equal(target, [[1, 0, 1], [0, 0, 0], [1, 0, 1]])
 
 

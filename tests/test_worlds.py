@@ -9,7 +9,8 @@ import pytest
 
 import heedful
 from heedful.config.registry import BUILT_IN
-from heedful.env.base import make_key
+from heedful.env.arrays import make_key
+from heedful.env.timestep import canonical
 from heedful.worlds import (
     defend_the_fort,
     grid_predator_prey,
@@ -31,14 +32,14 @@ def played(world, policy, episodes):
         def step(carry, key):
             state, now, running = carry
             state, after = world.step(state, policy(state, now), key)
-            return (state, after.canonical(), running & ~after.canonical().done), (
-                after.canonical(),
+            return (state, canonical(after), running & ~canonical(after).done), (
+                canonical(after),
                 running,
             )
 
         state, now = world.reset(jax.random.fold_in(key, 2**20))
         keys = jax.random.split(key, world.spec.max_steps)
-        return jax.lax.scan(step, (state, now.canonical(), True), keys)[1]
+        return jax.lax.scan(step, (state, canonical(now), True), keys)[1]
 
     return jax.device_get(compiled(jax.vmap(episode))(jax.random.split(make_key(0, 0), episodes)))
 
@@ -210,23 +211,17 @@ def test_always_advancing_matches_the_original(level, published):
 
 
 def test_a_new_car_inherits_no_return_from_its_slot():
-    from probes import team_of
-
-    from heedful.play.game import Game, rollout_keys
+    from probes import collected, learner_of, team_of
 
     world = TrafficJunction(cars=1, arrival_chance=1.0)
-    game = Game(world, team_of(world, "il"))
-    brain = game.team.build(0)
-    brain.heads.bias[0] = 50
-    collect = compiled(
-        lambda: game.collect(
-            brain, jax.vmap(game.begin)(make_key(0, 0)[None]), rollout_keys(make_key(0, 1), 10, 1)
-        )[1]
-    )
-    rows = jax.tree.map(lambda x: x[:, 0, 0], collect()._replace(key=None))
+    learner = learner_of(world, team_of(world, "il"))
+    params = learner.game.team.build(0)
+    params.network.heads.bias[0] = 50
+    rollout = compiled(lambda: collected(learner, params, 10)[1])()
+    rows = jax.tree.map(lambda x: x[:, 0, 0], rollout.transitions._replace(key=None))
     assert rows.acts.tolist() == [False] + [True] * 9
     assert np.flatnonzero(~rows.continues).tolist() == [0, 7]
-    assert np.flatnonzero(rows.view.fresh).tolist() == [0, 1, 8]
+    assert np.flatnonzero(rows.inputs.fresh).tolist() == [0, 1, 8]
     np.testing.assert_allclose(
         rows.reward[1:9], [-0.01, -0.02, -0.03, -0.04, -0.05, -0.06, 0, -0.01], atol=1e-7
     )

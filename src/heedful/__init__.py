@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from heedful.api import check, compare, load, parallel_env, train
-    from heedful.env.base import Spec, TimeStep, World
+    from heedful.env.base import World
+    from heedful.env.spec import Spec
+    from heedful.env.timestep import TimeStep
     from heedful.limits import TrainingError, UsageError
     from heedful.methods import Method
     from heedful.results import Comparison, Run

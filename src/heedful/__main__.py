@@ -1,3 +1,5 @@
+"""Runs the command line, as `python -m heedful`."""
+
 from heedful.cli import main
 
 main()

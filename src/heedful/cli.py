@@ -33,6 +33,8 @@ Assignments = Annotated[
 @Parameter(name="*")
 @dataclass
 class TrainingOptions:
+    """The options that `train` and `compare` share."""
+
     steps: str | None = None
     "Steps to train for, such as 4e6."
     preset: str | None = None
@@ -48,6 +50,7 @@ class TrainingOptions:
     "Also write the log as TensorBoard events."
 
     def arguments(self) -> dict[str, Any]:
+        """Give them as the Python functions take them."""
         from heedful.config.literals import parse_value
 
         return {
@@ -64,15 +67,20 @@ class TrainingOptions:
 @Parameter(name="*")
 @dataclass
 class Code:
+    """The options that let a command run the outside code that a run names."""
+
     world: str | None = None
     "The run's world, named again, if it is outside code."
     method: str | None = None
     "The run's method, named again, if it is outside code."
+    encoder: str | None = None
+    "The run's encoder, named again, if it is outside code."
     trust: bool = False
     "Run whatever code the run's files name."
 
     def load(self, run: Path) -> "heedful.Run":
-        return heedful.load(run, world=self.world, method=self.method, trust=self.trust)
+        """Open a run with them."""
+        return heedful.load(run, **vars(self))
 
 
 @app.command
@@ -298,6 +306,7 @@ def list_built_ins(*, as_json: Json = False) -> None:
 
 
 def main(arguments: list[str] | None = None) -> None:
+    """Run a command, and turn a mistake or a failure into one message and an exit status."""
     logging.basicConfig(format="%(message)s")
     gc.set_threshold(100_000)  # importing and tracing make objects that live on, by the million
     try:

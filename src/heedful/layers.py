@@ -5,16 +5,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.nn import relu, sigmoid
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from heedful.xla.options import barrier
+
+__all__ = ["GRU", "LSTM", "Linear", "Stack", "jax_key", "relu", "sigmoid", "softplus", "tanh"]
 
 Vector = Float[Array, " width"]
 RELU_GAIN = 2**0.5
 
 
+def jax_key(rng: np.random.Generator) -> PRNGKeyArray:
+    """Draw a JAX key, with which to build a layer of `equinox.nn`.
+
+    Args:
+        rng: The generator that `Method.build` is given.
+
+    Returns:
+        A new key on each call.
+    """
+    return jax.random.key(rng.integers(2**31))
+
+
 class Linear(eqx.Module):
-    """Applies to the last axis. Orthogonal at the start."""
+    """A dense layer, which applies to the last axis of an array of any shape.
+
+    Args:
+        inputs: The length of that axis.
+        outputs: Its length in the result.
+        rng: Draws the weights, which start orthogonal.
+        gain: Scales the first weights. Use `2**0.5` before a ReLU.
+    """
 
     weight: Float[ArrayLike, "outputs inputs"]
     bias: Float[ArrayLike, " outputs"]
@@ -32,8 +53,22 @@ class Linear(eqx.Module):
         return y + jnp.broadcast_to(self.bias, y.shape)
 
 
+class OutputLayer(Linear):
+    """The last layer of a policy or a value. It starts near 0, and Muon leaves it to Adam."""
+
+    def __init__(self, inputs: int, outputs: int, rng: np.random.Generator):
+        super().__init__(inputs, outputs, rng, gain=0.01)
+
+
 class Stack(eqx.Module):
-    """ReLU layers of one width."""
+    """Dense layers of one width, each followed by a ReLU. It applies to the last axis.
+
+    Args:
+        inputs: The length of that axis.
+        width: The size of each layer.
+        depth: The number of layers. With 0, the input passes unchanged.
+        rng: Draws the weights.
+    """
 
     layers: list[Linear]
 
@@ -47,6 +82,13 @@ class Stack(eqx.Module):
 
 
 class GRU(eqx.Module):
+    """A gated recurrent cell. `cell(x, (hidden,))` gives the next `(hidden,)`.
+
+    Args:
+        width: The length of its input and of its state.
+        rng: Draws the weights.
+    """
+
     from_input: Linear
     from_state: Linear
     states = 1
@@ -63,6 +105,13 @@ class GRU(eqx.Module):
 
 
 class LSTM(eqx.Module):
+    """A long short-term memory cell. `cell(x, (hidden, cell))` gives the next such pair.
+
+    Args:
+        width: The length of its input and of each part of its state.
+        rng: Draws the weights.
+    """
+
     gates: Linear
     states = 2
 
@@ -78,7 +127,14 @@ class LSTM(eqx.Module):
 
 @jax.custom_jvp
 def tanh(x: Array) -> Array:
-    """A Pade approximant, within 1e-4. XLA's own is ten times slower once fused on a CPU."""
+    """Squash values into [-1, 1]. Once fused on a CPU, `jnp.tanh` is ten times slower.
+
+    Args:
+        x: Any array.
+
+    Returns:
+        A Pade approximant of tanh(x), which is within 1e-4 of it.
+    """
     x = x.clip(-4.97, 4.97)
     s = x * x
     return x * (135135 + s * (17325 + s * (378 + s))) / (135135 + s * (62370 + s * (3150 + 28 * s)))
@@ -89,7 +145,15 @@ tanh.defjvps(lambda tangent, y, x: tangent * (1 - y * y))
 
 @jax.custom_jvp
 def softplus(x: Array) -> Array:
-    """log(1 + e^x). On a CPU, `log1p` is never vectorised, and `log` only on a flat array."""
+    """Give a smooth ReLU, several times faster on a CPU than `jax.nn.softplus`.
+
+    Args:
+        x: Any array.
+
+    Returns:
+        log(1 + e^x).
+    """
+    # On a CPU, `log1p` is never vectorised, and `log` only on a flat array.
     flat = barrier(x.ravel())
     return barrier(relu(flat) - jnp.log(sigmoid(jnp.abs(flat)))).reshape(x.shape)
 

@@ -6,15 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from heedful.config import parsing
-from heedful.config.parsing import Flat
 from heedful.config.recipe import Recipe, checked_seed
 from heedful.deployment.export import export
 from heedful.deployment.policy import Policy
-from heedful.env.agent_layout import AgentLayout
-from heedful.env.base import Spec
+from heedful.env.spec import Spec
 from heedful.evaluation.audit import audit
 from heedful.evaluation.episodes import EpisodeSource
 from heedful.evaluation.evaluation import Evaluator
@@ -26,88 +24,128 @@ from heedful.play.game import Game
 from heedful.report import gif, page, rebuild, verdict
 from heedful.runs import checkpoints
 from heedful.runs.files import write_atomically
+from heedful.runs.findings import (
+    Attention,
+    Audit,
+    ComparisonTable,
+    Evaluation,
+    LogRow,
+    Measures,
+    Result,
+    TableRow,
+)
 from heedful.runs.fingerprint import Fingerprint, running
 from heedful.runs.folder import RunFolder
 from heedful.runs.records import Record
 from heedful.runs.replays import Replay
-from heedful.team.network import AgentNetwork
+from heedful.team.network import Params
 from heedful.team.step import Team
 from heedful.team.types import Mode
+from heedful.training.critics import initial_params
+from heedful.training.stored_state import restored_params
 
 log = logging.getLogger(__name__)
-Place = str | Path
-Given = Mapping[str, Any] | None
 
 
 class _Loaded(NamedTuple):
     game: Game
-    brain: AgentNetwork
+    params: Params
     trained_steps: int
     changed_code: list[str]
 
 
 @dataclass(frozen=True, repr=False)
 class Run:
-    """A trained team in its folder."""
+    """A trained team in its folder, as `train` and `load` give it."""
 
+    #: The run's folder.
     path: Path
+    #: Its world, method, seed and settings.
     recipe: Recipe
 
     def __repr__(self) -> str:
         return f"<Run of {self.recipe.method} on {self.recipe.world} in {self.path}>"
 
     @property
-    def settings(self) -> Flat:
+    def settings(self) -> dict[str, Any]:
+        """Every setting by its key, such as "train.steps", with the world, method and seed."""
         return self.recipe.flat()
 
     @property
-    def result(self) -> dict[str, Any] | None:
+    def result(self) -> Result | None:
         """What `heedful train --json` prints, or None if training has not finished."""
         result = RunFolder(self.path).result()
-        return result and result | {"run": str(self.path)}
+        return None if result is None else {**result, "run": str(self.path)}
 
     @property
-    def log(self) -> list[dict[str, Any]]:
+    def log(self) -> list[LogRow]:
+        """The rows of the training log, oldest first."""
         return RunFolder(self.path).log()
 
     def evaluate(
-        self, episodes: int | None = None, settings: Given = None, seed: int | None = None
-    ) -> dict[str, Any]:
-        """Play new episodes, perhaps under other `world.*` or `channel.*` settings.
+        self,
+        episodes: int | None = None,
+        settings: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> Evaluation:
+        """Play new episodes with the trained team, perhaps in another world or on another link.
 
-        If the user's own code has changed since training, `code_differs` lists where.
+        Args:
+            episodes: How many. The default is the run's `train.eval_episodes`.
+            settings: Changes to `world.*`, `channel.*` or `train.greedy`.
+            seed: Decides the episodes. The default is the run's.
+
+        Returns:
+            What `heedful eval --json` prints. If the user's own code has changed since training,
+            `code_differs` lists where.
         """
         recipe = self._changed(settings, episodes, seed)
         train = recipe.settings.train
-        with self._playing(recipe) as (game, brain, _, changed):
-            result = Evaluator(game, train.greedy)(brain, train.eval_episodes, recipe.seed)
-        return result | {"code_differs": changed} if changed else result
+        with self._playing(recipe) as (game, params, _, changed):
+            result = Evaluator(game, train.greedy)(params, train.eval_episodes, recipe.seed)
+        return {**result, "code_differs": changed} if changed else result
 
     def audit(
         self,
-        silent: Sequence["Run | Place"] = (),
+        silent: Sequence["Run | str | Path"] = (),
         episodes: int | None = None,
         seed: int | None = None,
-    ) -> dict[str, Any]:
-        """Do the messages matter, and whose? `silent` names `il` runs to compare with."""
+    ) -> Audit:
+        """Find out whether the team's messages matter, and whose. The run keeps the answer.
+
+        Args:
+            silent: Runs of `il` to compare with. Inside a comparison, they are found.
+            episodes: How many to play. The default is 128, or fewer for a large team or a
+                PettingZoo environment.
+            seed: Decides the episodes. The default is the run's.
+
+        Returns:
+            What `heedful audit --json` prints. Its `sentences` put the figures into words.
+        """
         recipe = self._changed(None, episodes, seed)
         gain = benefit(
             self.path, [run.path if isinstance(run, Run) else Path(run) for run in silent]
         )
         train = recipe.settings.train
-        with self._playing(recipe) as (game, brain, steps, changed):
-            played = EpisodeSource(game, train.greedy)
-            count = played.batch_size if episodes is None else train.eval_episodes
-            found = audit(played, brain, count, recipe.seed)
-        result = self.result
+        with self._playing(recipe) as (game, params, steps, changed):
+            source = EpisodeSource(game, train.greedy)
+            count = source.batch_size if episodes is None else train.eval_episodes
+            measures = audit(
+                source, params, initial_params(game.team, recipe.seed), count, recipe.seed
+            )
+        result: Evaluation | None = self.result
         if result is None or "scores_cancel" not in result or changed:
             result = self.evaluate(count)
-        found |= {"method": recipe.method, "trained_steps": steps, "code_differs": changed}
+        found = cast(
+            Audit, {key: value for key, value in measures.items() if key != "faithfulness"}
+        )
+        found["method"], found["trained_steps"], found["code_differs"] = (
+            recipe.method,
+            steps,
+            changed,
+        )
         found["scores_cancel"] = result["scores_cancel"]
-        attention = {"precision": None, "recall": None, "faithfulness": found.pop("faithfulness")}
-        attention |= result["attention"] or {}
-        has_attention = any(value is not None for value in attention.values())
-        found |= {"attention": attention if has_attention else None, "benefit": gain}
+        found["attention"], found["benefit"] = _attention(result, measures), gain
         found["sentences"] = verdict.sentences(found)
         if os.access(self.path, os.W_OK):
             RunFolder(self.path).write_audit(found)
@@ -116,23 +154,45 @@ class Run:
                     page.write(folder)
         return found
 
-    def replay(self, settings: Given = None, seed: int | None = None) -> Replay:
-        """An episode: the one that the report shows, unless settings or a seed are given."""
+    def replay(self, settings: Mapping[str, Any] | None = None, seed: int | None = None) -> Replay:
+        """Record one episode. With no arguments, it is the one that the report shows.
+
+        Args:
+            settings: Changes to `world.*`, `channel.*` or `train.greedy`.
+            seed: Decides the episode.
+
+        Returns:
+            The episode, whose `arrays` have a first axis of steps.
+        """
         folder, is_own = RunFolder(self.path), not settings and seed is None
         if is_own and (stored := folder.replay()):
             return stored
         recipe = self._changed(settings, None, seed)
-        with self._playing(recipe) as (game, brain, steps, changed):
-            episodes = EpisodeSource(game, recipe.settings.train.greedy)
-            replay = record(episodes, brain, recipe.seed, steps)
+        with self._playing(recipe) as (game, params, steps, changed):
+            source = EpisodeSource(game, recipe.settings.train.greedy)
+            replay = record(source, params, recipe.seed, steps)
         if is_own and not changed and os.access(self.path, os.W_OK):
             replay.save(self.path)
         return replay
 
     def render(
-        self, out: Place, settings: Given = None, seed: int | None = None, frames: int | None = None
+        self,
+        out: str | Path,
+        settings: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+        frames: int | None = None,
     ) -> Path:
-        """Write an episode as a GIF."""
+        """Write an episode as a GIF.
+
+        Args:
+            out: A new file whose name ends in `.gif`.
+            settings: Changes to `world.*`, `channel.*` or `train.greedy`.
+            seed: Decides the episode. The default is the one that the report shows.
+            frames: At most this many steps. The default is 500.
+
+        Returns:
+            The file.
+        """
         path = Path(out).expanduser()
         if path.suffix.lower() != ".gif" or path.exists():
             raise UsageError(
@@ -146,34 +206,58 @@ class Run:
         return path
 
     def report(self) -> Path:
-        """Rebuild `report.html`."""
+        """Rebuild the run's report.
+
+        Returns:
+            The file `report.html`, in the run's folder.
+        """
         return rebuild.rebuild(self.path, lambda path: self)
 
     def _repr_html_(self) -> str:
         return page.framed(self.path)
 
     def policy(self, greedy: bool | None = None, seed: int = 0) -> Policy:
-        """The team, to act with. `greedy` defaults to `train.greedy`."""
+        """Take the team away, to act in any environment with the same agents and spaces.
+
+        Args:
+            greedy: Whether to take the likeliest action. The default is the run's `train.greedy`.
+            seed: Decides the samples, and any noise or loss on the link.
+
+        Returns:
+            The team, ready for an episode to begin.
+        """
         return Policy(*self._deployed(greedy), checked_seed(seed))
 
-    def export(self, out: Place, greedy: bool | None = None) -> dict[str, Any]:
-        """Write one agent's halves of a step as ONNX models. Needs the `onnx` extra."""
+    def export(self, out: str | Path, greedy: bool | None = None) -> dict[str, Any]:
+        """Write the ONNX models that each robot runs. It needs the `onnx` extra.
+
+        Args:
+            out: A new folder.
+            greedy: Whether the models take the likeliest action. The default is the run's
+                `train.greedy`.
+
+        Returns:
+            What the folder's `team.json` holds, and the folder as `out`.
+        """
         require("jax2onnx", "onnx", "An export")
         return export(*self._deployed(greedy), Path(out).expanduser())
 
-    def _deployed(self, greedy: bool | None) -> tuple[Team, AgentNetwork, AgentLayout, Mode]:
+    def _deployed(self, greedy: bool | None) -> tuple[Team, Params, Mode]:
         stored, recipe = RunFolder(self.path).record(), self.recipe
-        method_alone = replace(
-            recipe, allowed={k: v for k, v in recipe.allowed.items() if k == "method"}
-        )
-        self._changed_code(stored, method_alone)
+        allowed = {
+            kind: code for kind, code in recipe.allowed.items() if kind in ("method", "encoder")
+        }
+        without_world = replace(recipe, allowed=allowed)
+        self._changed_code(stored, without_world)
         layout = stored.agent_layout or game_of(recipe).world.agent_layout
-        with running(method_alone):
-            team = team_of(recipe, Spec(**stored.spec), layout.agents)
+        with running(without_world):
+            team = team_of(recipe, Spec(**stored.spec), layout)
         is_greedy = recipe.settings.train.greedy if greedy is None else greedy
-        return team, self._weights(team, stored)[0], layout, "greedy" if is_greedy else "sample"
+        return team, self._weights(team, stored)[0], "greedy" if is_greedy else "sample"
 
-    def _changed(self, settings: Given, episodes: int | None, seed: int | None) -> Recipe:
+    def _changed(
+        self, settings: Mapping[str, Any] | None, episodes: int | None, seed: int | None
+    ) -> Recipe:
         given = parsing.flatten(settings or {})
         for key in given:
             if not key.startswith(("world.", "channel.")) and key != "train.greedy":
@@ -210,20 +294,28 @@ class Run:
             )
         return changes
 
-    def _weights(self, team: Team, stored: Record) -> tuple[AgentNetwork, int]:
+    def _weights(self, team: Team, stored: Record) -> tuple[Params, int]:
         """With the steps that they were trained for."""
-        brain = team.build(self.recipe.seed)
+        params = initial_params(team, self.recipe.seed)
         if not team.method.learns:
-            return brain, 0
+            return params, 0
         if team.method.exchanges != stored.rounds:
             raise UsageError(
                 f"This team talked in {stored.rounds} rounds, but its method's `exchanges` is now"
                 f" {team.method.exchanges}."
             )
         checkpoint = checkpoints.required(RunFolder(self.path))
-        if checkpoint.steps < self.recipe.settings.train.steps:
+        result = self.result
+        is_last = result is not None and result["steps"] == checkpoint.steps
+        if checkpoint.steps < self.recipe.settings.train.steps and not is_last:
             log.warning("%s is unfinished: using step %s.", self.path, f"{checkpoint.steps:,}")
-        return checkpoint.weights(brain), checkpoint.steps
+        return restored_params(checkpoint, params), checkpoint.steps
+
+
+def _attention(result: Evaluation, measures: Measures) -> Attention | None:
+    matched: Attention = result["attention"] or {"precision": None, "recall": None}
+    attention: Attention = {**matched, "faithfulness": measures["faithfulness"]}
+    return attention if any(value is not None for value in attention.values()) else None
 
 
 def _require_same_agents(game: Game, stored: Record) -> None:
@@ -243,11 +335,16 @@ def _require_same_agents(game: Game, stored: Record) -> None:
 
 @dataclass(frozen=True)
 class Comparison:
+    """Many runs and their table, as `compare` gives them."""
+
+    #: The comparison's folder, which holds a run for each row and seed.
     path: Path
-    table: dict[str, Any]  # what `heedful compare --json` prints
+    #: What `heedful compare --json` prints.
+    table: ComparisonTable
 
     @property
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[TableRow]:
+        """The table's rows: one for each method and choice of the varied settings."""
         return self.table["rows"]
 
     def _repr_html_(self) -> str:

@@ -1,8 +1,8 @@
 """The one place where the step of a user's JAX world, or of JaxMARL's, is checked and completed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +10,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
 from heedful.env.agent_layout import AgentLayout
-from heedful.env.base import Spec, TimeStep, World, default_key, make_key
+from heedful.env.arrays import default_key, make_key
+from heedful.env.base import World
+from heedful.env.spaces import Space
+from heedful.env.spec import Spec, role_of
+from heedful.env.timestep import TimeStep
 from heedful.limits import UsageError, blaming
 from heedful.scene import Scene
 
 #: What an optional field holds on a step that leaves it out.
 FILLS = {"leaving": False, "action_mask": True, "links": True, "signals": False, "goals": -1}
+#: Optional fields that no step may leave out, once one gives them.
+STEADY = ("distances", "senders", "positions")
 PRESENCE = ("alive", "joined")
 
 
@@ -24,17 +30,19 @@ class Trace(NamedTuple):
 
     key: Callable[[PRNGKeyArray], PRNGKeyArray]  # gives the kind of key that the world can use
     dtypes: list[Any]  # of the state's leaves, wide enough for every step
+    observation: Space  # as the world gives it, before it is flattened
     first: TimeStep
     later: TimeStep
     varying: set[str]  # of `PRESENCE`
 
 
 class CheckedWorld(World):
-    """Another world, whose reset and step have the same fields, of the declared shapes."""
+    """Another world, whose reset and step have the same fields, and flat observations."""
 
     def __init__(self, world: World, name: str):
         self.world, self._name = world, name
-        self.kind, self.version = world.kind, world.version
+        self.version, self.is_adapter = world.version, world.is_adapter
+        self.kind = world.kind if world.is_adapter else World.kind  # a setting may have that name
         self.pays_absent_agents = world.pays_absent_agents
 
     @cached_property
@@ -49,8 +57,11 @@ class CheckedWorld(World):
 
     @cached_property
     def agent_layout(self) -> AgentLayout:
-        if self.kind == World.kind:
-            return super().agent_layout
+        if not self.is_adapter:
+            layout = super().agent_layout
+            return replace(
+                layout, roles=(replace(layout.roles[0], observation=self._trace.observation),)
+            )
         with blaming(f"{self._name}'s reset cannot be traced by JAX"):
             return self.world.agent_layout
 
@@ -60,7 +71,7 @@ class CheckedWorld(World):
 
     @property
     def opponents(self) -> tuple[tuple[str, ...], ...]:
-        if self.kind == World.kind:
+        if not self.is_adapter:
             return ()
         with blaming(f"{self._name}'s teams cannot be read"):
             return self.world.opponents
@@ -75,7 +86,8 @@ class CheckedWorld(World):
 
     def scene(self, state: Any, now: TimeStep) -> Scene:
         with blaming(f"{self._name}'s scene cannot be drawn"):
-            return self.world.scene(state, now)
+            observation = self._trace.observation.unflattened(now.observation, own_types=True)
+            return self.world.scene(state, replace(now, observation=observation))
 
     def summarise(self, means: dict[str, float], score: float) -> dict[str, float]:
         return self.world.summarise(means, score)
@@ -94,7 +106,7 @@ class CheckedWorld(World):
             return self._traced(default_key)
 
     def _traced(self, key: Callable[[PRNGKeyArray], PRNGKeyArray]) -> Trace:
-        spec, varying = self.spec, set[str]()
+        spec, varying, spaces = self.spec, set[str](), list[Space]()
         shape = (spec.agents,) if spec.is_plain else (spec.agents, spec.picks + spec.controls)
 
         def checked(call: str, *arguments: Any) -> tuple[Any, TimeStep]:
@@ -104,6 +116,7 @@ class CheckedWorld(World):
                 if not is_pair or not isinstance(shown[1], TimeStep):
                     raise UsageError(f"{self._name}'s {call} must return (state, TimeStep).")
                 state, now = shown
+                spaces.append(self._observation_space(now.observation, call))
                 self._require_shapes(now, call)
                 varying.update(f for f in PRESENCE if not isinstance(getattr(now, f), bool))
                 return jax.tree.map(jnp.asarray, state), self._as_arrays(now)
@@ -121,26 +134,51 @@ class CheckedWorld(World):
             raise UsageError(f"{self._name}'s reset and step must give states of the same shapes.")
         if _key_types(start) != _key_types(state):
             raise UsageError(f"{self._name}'s reset and step must keep keys of the same kind.")
-        if (first.distances is None) != (later.distances is None):
-            raise UsageError(f"{self._name} must give distances from both reset and step, or none.")
+        if spaces[0] != spaces[1]:
+            raise UsageError(
+                f"{self._name}'s reset and step must give observations of the same shapes, with"
+                " bytes in both or in neither."
+            )
+        for name in STEADY:
+            if len({getattr(getattr(now, name), "shape", None) for now in (first, later)}) > 1:
+                raise UsageError(
+                    f"{self._name} must give {name} from both reset and step, or none. Their"
+                    " shapes must agree."
+                )
         # A type can pass from one part of the state to another, a step at a time.
         for _ in jax.tree.leaves(start):
             before, start = start, jax.tree.map(_wider, start, state)
             if _dtypes(before) == _dtypes(start):
                 break
             state = jax.eval_shape(step, start)[0]
-        return Trace(key, _dtypes(start), first, later, varying)
+        return Trace(key, _dtypes(start), spaces[0], first, later, varying)
 
     def _typed(self, state: Any) -> Any:
         """Many worlds start with other types than their steps give, which no loop takes."""
         leaves, structure = jax.tree.flatten(state)
         return jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._trace.dtypes))
 
+    def _observation_space(self, observation: Any, call: str) -> Space:
+        spec, arrays = self.spec, _arrays(observation)
+        space, shapes = Space.of_arrays(arrays), jax.tree.map(lambda x: x.shape, arrays)
+        by_agent = all(array.shape[:1] == (spec.agents,) for array in jax.tree.leaves(arrays))
+        is_flat = space.kind == "real" and len(space.shape) < 2
+        if not by_agent or space.size != spec.observation_size or (is_flat and not space.shape):
+            raise UsageError(
+                f"{self._name}'s {call} gives observation of shape {shapes}. By its spec, that must"
+                f" be {(spec.agents, spec.observation_size)}, or any arrays with a first axis of"
+                f" {spec.agents} agents and {spec.observation_size} values in all for each."
+            )
+        if spec.attributes and not is_flat:
+            raise UsageError(
+                f"{self._name}'s spec has attributes, so its observation must be flat."
+            )
+        return role_of(spec).observation if is_flat else space
+
     def _require_shapes(self, now: TimeStep, call: str) -> None:
         spec = self.spec
         one, each, pairs = (), (spec.agents,), (spec.agents,) * 2
         allowed: dict[str, list[tuple[int, ...]]] = {
-            "observation": [(spec.agents, spec.observation_size)],
             "action_mask": [(spec.agents, spec.picks * spec.actions + spec.controls)],
             **{name: [each, one, (1,)] for name in ("reward", *PRESENCE)},
             **{name: [one] for name in ("terminated", "truncated")},
@@ -148,6 +186,19 @@ class CheckedWorld(World):
             **{name: [pairs] for name in ("links", "distances")},
         }
         fields = [(name, getattr(now, name), shapes) for name, shapes in allowed.items()]
+        for name, columns in (("senders", "places"), ("positions", "dimensions")):
+            shape = (1, 1) if (value := getattr(now, name)) is None else jnp.asarray(value).shape
+            if value is not None and (len(shape) != 2 or shape[0] != spec.agents or not shape[1]):
+                raise UsageError(
+                    f"{self._name}'s {call} gives {name} of shape {shape}. That must be"
+                    f" ({spec.agents}, {columns})."
+                )
+        if now.senders is not None and not jnp.issubdtype(
+            jnp.asarray(now.senders).dtype, jnp.integer
+        ):
+            raise UsageError(
+                f"{self._name}'s senders must be agents' indices. For a mask, give links."
+            )
         fields += [(f"target {name!r}", value, [pairs]) for name, value in now.targets.items()]
         fields += [(f"metric {name!r}", value, [one]) for name, value in now.metrics.items()]
         for name, value, shapes in fields:
@@ -165,10 +216,13 @@ class CheckedWorld(World):
         """With truth values as such, since `~` makes nonsense of 0 and 1."""
         given = {name: value for name in FILLS if (value := getattr(now, name)) is not None}
         fields: Any = {name: jnp.asarray(value, type(FILLS[name])) for name, value in given.items()}
-        if now.distances is not None:
-            fields["distances"] = jnp.asarray(now.distances, float)
+        for name in STEADY:
+            if (value := getattr(now, name)) is not None:
+                fields[name] = jnp.asarray(value, int if name == "senders" else float)
         targets = {name: jnp.asarray(value, bool) for name, value in now.targets.items()}
-        return replace(now, observation=jnp.asarray(now.observation), targets=targets, **fields)
+        arrays = _arrays(now.observation)
+        flat = jax.vmap(partial(Space.of_arrays(arrays).flattened, xp=jnp))(arrays)
+        return replace(now, observation=flat, targets=targets, **fields)
 
     def _completed(self, now: TimeStep) -> TimeStep:
         """With every field that either the reset or a step has."""
@@ -187,6 +241,16 @@ class CheckedWorld(World):
             }
             metrics |= {name: 0.0 for name in shown.metrics if name not in metrics}
         return replace(now, targets=targets, metrics=metrics, **fields)
+
+
+def _arrays(observation: Any) -> Any:
+    """An observation's dicts and tuples, with arrays in them. A list is an array."""
+    if isinstance(observation, Mapping) or hasattr(observation, "_asdict"):
+        parts = observation if isinstance(observation, Mapping) else observation._asdict()
+        return {key: _arrays(part) for key, part in parts.items()}
+    if isinstance(observation, tuple):
+        return tuple(map(_arrays, observation))
+    return jnp.asarray(observation)
 
 
 def _dtypes(state: Any) -> list[Any]:

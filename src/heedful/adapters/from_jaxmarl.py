@@ -1,5 +1,6 @@
 """Plays a JaxMARL environment, or a wrapper of one, as a native world."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -16,8 +17,10 @@ from heedful.adapters.endings import StepResult, last_step
 from heedful.adapters.jaxmarl_masks import leaf_shapes, mask_reader
 from heedful.adapters.jaxmarl_traits import is_jaxmarl
 from heedful.env.agent_layout import EVERYONE, MASK, AgentLayout, mask_in
-from heedful.env.base import Spec, TimeStep, World
+from heedful.env.base import World
 from heedful.env.spaces import Space
+from heedful.env.spec import Spec, spec_of
+from heedful.env.timestep import TimeStep
 from heedful.limits import LONGEST_OUTSIDE_EPISODE, UsageError
 
 __all__ = ["JaxMARLWorld", "State", "is_jaxmarl"]
@@ -52,6 +55,7 @@ class JaxMARLWorld(World):
     """
 
     kind = "JaxMARL"
+    is_adapter = True
 
     def __init__(self, env: Any, order: Sequence[str] | None = None):
         if not hasattr(env, "agents"):
@@ -80,7 +84,7 @@ class JaxMARLWorld(World):
 
     @cached_property
     def spec(self) -> Spec:
-        return Spec.of(self._spaces, LONGEST_OUTSIDE_EPISODE)
+        return spec_of(self._spaces, LONGEST_OUTSIDE_EPISODE)
 
     @cached_property
     def opponents(self) -> tuple[tuple[str, ...], ...]:
@@ -171,7 +175,7 @@ class JaxMARLWorld(World):
     def _show(self, observations: list[Any], inner: Any, reward: Any) -> TimeStep:
         spaces, rows, masks = self._spaces, [], []
         for index, (seen, offered) in enumerate(zip(observations, self._masks(inner), strict=True)):
-            row = spaces.encode(index, seen, jnp).astype(float)
+            row = spaces.flattened(index, seen, jnp).astype(float)
             rows.append(jnp.pad(row, (0, spaces.observation_size - len(row))))
             masks.append(mask_in(seen, {MASK: offered}))
         if not spaces.is_padded and all(mask is None for mask in masks):
@@ -197,14 +201,13 @@ class JaxMARLWorld(World):
     def _spaces(self) -> AgentLayout:
         with jax.ensure_compile_time_eval():  # spaces hold JAX arrays, and a trace may ask first
             declared = AgentLayout.of(self._env, self._rows)
-        if not traits.is_a(self._env, "SimpleFacmacMPE"):
-            return declared
-        # It declares 16 values for a team of any size, and its users cannot mend that.
-        seen = self._by_row(self._start[0], "observations")
-        each = [
-            replace(declared.role(row), observation=Space("real", view.shape))
-            for row, view in enumerate(seen)
-        ]
+        each = []
+        for row, seen in enumerate(self._by_row(self._start[0], "observations")):
+            space = _as_given(declared.role(row).observation, seen)
+            # It declares 16 values for a team of any size, and its users cannot mend that.
+            if traits.is_a(self._env, "SimpleFacmacMPE"):
+                space = Space("real", seen.shape)
+            each.append(replace(declared.role(row), observation=space))
         roles = tuple(dict.fromkeys(each))
         return replace(declared, roles=roles, role_of=tuple(map(roles.index, each)))
 
@@ -257,6 +260,25 @@ class JaxMARLWorld(World):
                     f"The environment ignores {agent}'s action: nothing that a step gives depends"
                     " on it. If it is not meant to act, give it a Discrete(1) action space."
                 )
+
+
+def _as_given(space: Space, seen: Any) -> Space:
+    """Give each picture its real shape and type. Some are declared with their sides swapped."""
+    if space.parts:
+        given = dict(enumerate(seen)) if isinstance(seen, (tuple, list)) else seen
+        if not isinstance(given, Mapping):
+            return space
+        return replace(
+            space, parts=tuple((k, _as_given(part, given.get(k))) for k, part in space.parts)
+        )
+    shape = getattr(seen, "shape", ())
+    if (
+        space.kind != "real"
+        or max(len(space.shape), len(shape)) < 2
+        or math.prod(shape) != space.values
+    ):
+        return space
+    return replace(space, shape=shape if len(shape) > 1 else space.shape, dtype=seen.dtype.name)
 
 
 def _raw(key: PRNGKeyArray) -> Array:

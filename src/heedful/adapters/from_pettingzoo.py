@@ -35,6 +35,7 @@ class Arrays(NamedTuple):
 
     @classmethod
     def blank(cls, count: int, layout: AgentLayout, has_target: bool) -> "Arrays":
+        """Give what `count` environments show while they wait."""
         shape = (count, len(layout.agents))
         return cls(
             np.zeros((*shape, layout.observation_size)),
@@ -50,6 +51,7 @@ class Arrays(NamedTuple):
 
 
 def parallel(env: Any) -> Any:
+    """Give an environment as a parallel one, or say why it cannot be played."""
     from pettingzoo import AECEnv
     from pettingzoo.utils.conversions import aec_to_parallel
 
@@ -74,6 +76,7 @@ def parallel(env: Any) -> Any:
 
 
 def close(env: Any) -> None:
+    """Close an environment, and only warn if that fails."""
     try:
         env.close()
     except Exception as error:  # which must not keep the others open
@@ -91,6 +94,7 @@ class EnvBatch:
         self._present: list[list[Any]] = []
 
     def add(self, make: Callable[[], Any], count: int) -> None:
+        """Make `count` more environments, each of which must be a new object."""
         for _ in range(count):
             made = make()
             identity = id(getattr(made, "unwrapped", made))
@@ -102,11 +106,15 @@ class EnvBatch:
             self._present.append([])
 
     def close(self) -> None:
+        """Close every environment that was made."""
         while self._made:
             close(self._made.popitem()[1])
 
     def play(self, orders: np.ndarray, seeds: np.ndarray, actions: np.ndarray) -> Arrays:
-        """Observations are in float64, as the environments gave them."""
+        """Have each environment wait, step by its actions or reset by its seed, as it is ordered.
+
+        The observations are in float64, as the environments gave them.
+        """
         arrays = Arrays.blank(len(self.envs), self.agent_layout, bool(self._target))
         for slot in np.flatnonzero(orders != WAIT).tolist():
             if orders[slot] == RESET:
@@ -171,7 +179,7 @@ class EnvBatch:
                 lack = "an observation" if agent in rows else "a place in possible_agents"
                 raise UsageError(f"{agent} is among the environment's agents, but lacks {lack}.")
             row, observation = rows[agent], observations[agent]
-            values = self.agent_layout.encode(row, observation)
+            values = self.agent_layout.flattened(row, observation)
             arrays.observation[slot, row, : len(values)] = values
             arrays.alive[slot, row] = True
             if (mask := mask_in(observation, infos.get(agent))) is not None:

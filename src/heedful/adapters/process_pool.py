@@ -8,6 +8,7 @@ from functools import cached_property, partial
 from typing import Any
 
 import cloudpickle
+import jax
 import loky
 import numpy as np
 
@@ -15,8 +16,11 @@ from heedful.adapters import from_pettingzoo
 from heedful.adapters.from_pettingzoo import IN_INFO, RESET, STEP, WAIT, Arrays
 from heedful.adapters.service import Environments
 from heedful.env.agent_layout import AgentLayout, in_order
-from heedful.env.base import AnyArray, Environment, Spec, TimeStep
+from heedful.env.arrays import AnyArray
+from heedful.env.base import Environment, Shown, VectorEnv
+from heedful.env.spec import Spec, spec_of
 from heedful.env.targets import GIVEN, TargetFunction
+from heedful.env.timestep import TimeStep
 from heedful.limits import LONGEST_OUTSIDE_EPISODE, UsageError, blaming
 from heedful.processes.parent import CLOSING_SECONDS, Worker, close_all
 from heedful.processes.waiting import waiting_for
@@ -36,17 +40,18 @@ AWAITED = {
 
 
 class PooledWorld(Environment):
-    """It starts processes when it is first played or asked for its `interface`. Close it after.
+    """A PettingZoo environment. Its processes start on first use, so close it afterwards.
 
     Args:
         env: One environment, which is only asked for its spaces, and then closed.
         make: `make(rendering)` makes another like it.
         target: A user's function for `method.target`.
-        like: An earlier run's interface, whose order of agents and origins to keep.
+        like: An earlier run's layout, whose order of agents and origins to keep.
+        is_exact: As for `AgentLayout`.
     """
 
     kind = "PettingZoo"
-    pays_absent_agents = True
+    is_adapter = pays_absent_agents = True
 
     def __init__(
         self,
@@ -54,12 +59,13 @@ class PooledWorld(Environment):
         make: Callable[..., Any],
         target: TargetFunction | None = None,
         like: AgentLayout | None = None,
+        is_exact: bool = False,
     ):
         try:
             played = from_pettingzoo.parallel(env)
             self._listed = [*map(str, played.possible_agents)]
             agents = in_order(played.possible_agents, like.agents if like else None)
-            self._spaces = AgentLayout.of(played, agents)
+            self._spaces = replace(AgentLayout.of(played, agents), is_exact=is_exact)
             self._renders = "rgb_array" in getattr(env, "metadata", {}).get("render_modes", ())
         finally:
             with waiting_for("the environment's close"):
@@ -67,12 +73,12 @@ class PooledWorld(Environment):
         self._make, self._target, self._like = make, target, like
         self._mask_source = np.zeros(len(agents), np.int8)
         self._workers: list[Worker] = []
-        self._tables = itertools.count()
+        self._batches = itertools.count()
         weakref.finalize(self, close_all, self._workers)
 
     @cached_property
     def spec(self) -> Spec:
-        return Spec.of(self._spaces, LONGEST_OUTSIDE_EPISODE)
+        return spec_of(self._spaces, LONGEST_OUTSIDE_EPISODE)
 
     @property
     def agent_layout(self) -> AgentLayout:
@@ -84,8 +90,8 @@ class PooledWorld(Environment):
         return replace(layout, masks_in_infos=masked)
 
     @property
-    def agent_names(self) -> tuple[str, ...]:
-        return self._spaces.agents
+    def declared_layout(self) -> AgentLayout:
+        return self._spaces
 
     @property
     def has_masks(self) -> bool:
@@ -98,24 +104,22 @@ class PooledWorld(Environment):
         return _time_step(Arrays._make(array[0] for array in blank))
 
     def require_fixed_order(self) -> None:
-        """For a matrix in `method.target`, which takes agents by their place."""
         if self._surveyed[1] != self._listed:
             raise UsageError(
                 "method.target takes agents in the order of possible_agents, which differs from"
                 " one process to the next. Was it made from a set? Give it a fixed order."
             )
 
-    def pool(self, size: int, rendering: bool = False) -> "EnvPool":
-        """`size` new environments, spread over a process for each core."""
+    def vectorised(self, size: int, restarts: bool = False, renders: bool = False) -> "EnvPool":
         count = min(size, loky.cpu_count())
         self._start(count)  # first, so that they start up while one surveys
-        code, layout = self._code(rendering and self._renders), self._surveyed[0]
-        pool = EnvPool(self, next(self._tables), np.array_split(np.arange(size), count))
-        self.ask([("open", pool.table, code, layout, len(share)) for share in pool.shares])
+        code, layout = self._code(renders and self._renders), self._surveyed[0]
+        pool = EnvPool(self, next(self._batches), np.array_split(np.arange(size), count), restarts)
+        self.ask([("open", pool.batch, code, layout, len(share)) for share in pool.shares])
         return pool
 
     def ask(self, requests: Sequence[tuple[Any, ...]]) -> list[Any]:
-        """One request for each of the first workers. If one fails, all of them are closed."""
+        """Send one request to each of the first workers. If one fails, all of them are closed."""
         try:
             self._start(len(requests))
             workers = self._workers[: len(requests)]
@@ -136,7 +140,7 @@ class PooledWorld(Environment):
         ((found, listed),) = self.ask([("survey", self._code(rendering=False), self._spaces)])
         self._mask_source = np.maximum(self._mask_source, found.mask_source)
         origins = self._like.origins_for(self._spaces) if self._like else found.origins
-        return replace(self._spaces, origins=origins), listed
+        return self._spaces.with_origins(origins), listed
 
     def _start(self, count: int) -> None:
         while len(self._workers) < count:
@@ -148,28 +152,35 @@ class PooledWorld(Environment):
 
 
 @dataclass(frozen=True)
-class EnvPool:
+class EnvPool(VectorEnv):
+    """PettingZoo environments spread over a process for each core, which keeps their states."""
+
     world: PooledWorld
-    table: int
-    shares: list[np.ndarray]
+    batch: int  # its number in every worker
+    shares: list[np.ndarray]  # each worker's environments
+    restarts: bool
 
-    def reset(self, seeds: AnyArray, wanted: AnyArray = True) -> TimeStep:
-        return self._play(np.broadcast_to(np.where(wanted, RESET, WAIT), len(seeds)), seeds, seeds)
+    def seeds(self, keys: Any) -> AnyArray:
+        return jax.vmap(jax.random.bits)(keys) >> 1
 
-    def step(self, actions: AnyArray, going: AnyArray, seeds: AnyArray = None) -> TimeStep:
-        """Environments that are not `going` reset if they have `seeds`, and otherwise wait."""
-        orders = np.where(going, STEP, WAIT if seeds is None else RESET)
+    def reset(self, seeds: AnyArray, wanted: AnyArray = True) -> Shown:
+        orders = np.broadcast_to(np.where(wanted, RESET, WAIT), len(seeds))
+        return None, self._play(orders, seeds, seeds)
+
+    def step(self, states: None, actions: AnyArray, running: AnyArray, seeds: AnyArray) -> Shown:
+        orders = np.where(running, STEP, RESET if self.restarts else WAIT)
         vectors = np.asarray(actions).reshape(len(orders), self.world.spec.agents, -1)
-        actions = self.world._spaces.units.convert(vectors)
-        return self._play(orders, orders if seeds is None else seeds, actions)
+        return None, self._play(orders, seeds, self.world.declared_layout.units.convert(vectors))
+
+    def restarted(self, shown: Shown, seeds: AnyArray) -> Shown:
+        return shown  # they were reset in place of a step
 
     def picture(self) -> np.ndarray | None:
-        """What the first environment renders, if it does."""
-        return self.world.ask([("render", self.table)])[0]
+        return self.world.ask([("render", self.batch)])[0]
 
     def _play(self, *arguments: AnyArray) -> TimeStep:
         world, arrays = self.world, [np.asarray(argument) for argument in arguments]
-        requests = [("play", self.table, *(a[share] for a in arrays)) for share in self.shares]
+        requests = [("play", self.batch, *(a[share] for a in arrays)) for share in self.shares]
         shown = Arrays._make(map(np.concatenate, zip(*world.ask(requests), strict=True)))
         world._mask_source = np.maximum(world._mask_source, shown.mask_source.max(0))
         return _time_step(shown)

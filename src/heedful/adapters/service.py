@@ -12,33 +12,40 @@ from heedful.env.agent_layout import AgentLayout
 
 
 class Environments:
-    """Its methods are the requests that a parent can make. Users' code comes cloudpickled."""
+    """A worker's environments, in numbered batches. Its methods are what a parent can ask.
+
+    `code` is a cloudpickled pair: what makes an environment, and the user's target function.
+    """
 
     title = "The environment"
 
     def __init__(self) -> None:
-        self._tables: dict[int, EnvBatch] = {}
+        self._batches: dict[int, EnvBatch] = {}
 
     def survey(self, code: bytes, layout: AgentLayout) -> tuple[Survey, list[str]]:
-        """With the order in which this process lists the agents."""
+        """Survey new environments, and give the order in which this process lists the agents."""
         make, target = pickle.loads(code)
-        with closing(EnvBatch(layout, target)) as table:
-            table.add(make, INSTANCES)
-            return survey(table), [*map(str, table.envs[0].possible_agents)]
+        with closing(EnvBatch(layout, target)) as batch:
+            batch.add(make, INSTANCES)
+            return survey(batch), [*map(str, batch.envs[0].possible_agents)]
 
-    def open(self, table: int, code: bytes, layout: AgentLayout, count: int) -> None:
+    def open(self, batch: int, code: bytes, layout: AgentLayout, count: int) -> None:
+        """Make `count` environments, as the batch with this number."""
         make, target = pickle.loads(code)
-        self._tables[table] = EnvBatch(layout, target)
-        self._tables[table].add(make, count)
+        self._batches[batch] = EnvBatch(layout, target)
+        self._batches[batch].add(make, count)
 
-    def play(self, table: int, *arguments: np.ndarray) -> Arrays:
-        arrays, layout = self._tables[table].play(*arguments), self._tables[table].agent_layout
+    def play(self, batch: int, *arguments: np.ndarray) -> Arrays:
+        """Call a batch's `EnvBatch.play`, and give its observations in float32."""
+        arrays, layout = self._batches[batch].play(*arguments), self._batches[batch].agent_layout
         return arrays._replace(observation=layout.centred(arrays.observation, arrays.alive))
 
-    def render(self, table: int) -> Any:
-        env = self._tables[table].envs[0]
+    def render(self, batch: int) -> Any:
+        """Give the picture that a batch's first environment draws, if it draws any."""
+        env = self._batches[batch].envs[0]
         return env.render() if getattr(env, "render_mode", None) == "rgb_array" else None
 
     def close(self) -> None:
-        for table in self._tables.values():
-            table.close()
+        """Close every environment."""
+        for batch in self._batches.values():
+            batch.close()

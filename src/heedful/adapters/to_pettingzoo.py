@@ -8,7 +8,12 @@ from gymnasium import spaces
 from pettingzoo import ParallelEnv
 
 from heedful.adapters.checked import CheckedWorld
-from heedful.env.base import Spec, TimeStep, World, make_key
+from heedful.env import timestep
+from heedful.env.arrays import make_key
+from heedful.env.base import World
+from heedful.env.spaces import Space
+from heedful.env.spec import Spec
+from heedful.env.timestep import TimeStep
 from heedful.limits import UsageError
 from heedful.xla.options import compiled
 
@@ -26,7 +31,7 @@ class ParallelWorld(ParallelEnv):
 
     Each agent's `info` holds the world's metrics for the step, and its own part of the rest of
     the time step: `alive`, `joined` and, where the world has them, `action_mask`, `signal`,
-    `leaving`, `links`, `distances` and `targets`.
+    `leaving`, `links`, `distances`, `senders`, `position` and `targets`.
     """
 
     render_mode = None
@@ -37,16 +42,14 @@ class ParallelWorld(ParallelEnv):
         self.metadata = {"name": name, "render_modes": []}
         self.possible_agents = [f"agent_{index}" for index in range(spec.agents)]
         self.agents: list[str] = []
-        self.observation_spaces = {
-            agent: spaces.Box(-np.inf, np.inf, (spec.observation_size,), np.float32)
-            for agent in self.possible_agents
-        }
+        self._seen = world.agent_layout.role(0).observation
+        self.observation_spaces = {a: _observation_space(self._seen) for a in self.possible_agents}
         self.action_spaces: ByAgent = {a: _action_space(spec) for a in self.possible_agents}
         self._spec = spec
         self._rng = np.random.default_rng()
 
         def canonical(state: Any, now: TimeStep) -> tuple[Any, TimeStep]:
-            return state, now.canonical()
+            return state, timestep.canonical(now)
 
         self._reset = compiled(lambda noise: canonical(*world.reset(make_key(*noise))))
         self._step = compiled(
@@ -54,12 +57,15 @@ class ParallelWorld(ParallelEnv):
         )
 
     def observation_space(self, agent: str) -> spaces.Space:
+        """Give an agent's space, which has the structure of the world's own observations."""
         return self.observation_spaces[agent]
 
     def action_space(self, agent: str) -> spaces.Space:
+        """Give an agent's space: its picks, its controls, or a tuple of both."""
         return self.action_spaces[agent]
 
     def reset(self, seed: int | None = None, options: Any = None) -> tuple[ByAgent, ByAgent]:
+        """Begin an episode, and give the observations and the infos."""
         if seed is not None:
             self._rng = np.random.default_rng(seed)
         self.agents = list(self.possible_agents)
@@ -69,6 +75,7 @@ class ParallelWorld(ParallelEnv):
         return observations, infos
 
     def step(self, actions: ByAgent) -> tuple[ByAgent, ...]:
+        """Give the observations, rewards, terminations, truncations and infos after a step."""
         if not self.agents:
             raise UsageError("No episode is in progress: call reset first.")
         for agent in self.agents:
@@ -89,11 +96,10 @@ class ParallelWorld(ParallelEnv):
 
     def _by_agent(self, now: TimeStep) -> tuple[ByAgent, ...]:
         now = jax.tree.map(np.array, now)
-        # As in a score, a slot's reward counts once it has held an agent.
-        counts = self._was_alive | now.alive | (self._has_lived & np.isfinite(now.reward))
+        rewards = timestep.earned(now, self._was_alive, self._has_lived, np).tolist()
         self._has_lived, self._was_alive = self._has_lived | now.alive, now.alive.copy()
         own = {"alive": now.alive, "joined": now.joined, "signal": now.signals}
-        own |= {"leaving": now.leaving}
+        own |= {"leaving": now.leaving, "senders": now.senders, "position": now.positions}
         own |= {"links": now.links, "distances": now.distances, "targets": dict(now.targets)}
         if now.action_mask is not None:
             own["action_mask"] = now.action_mask.astype(np.int8)
@@ -104,11 +110,21 @@ class ParallelWorld(ParallelEnv):
             jax.tree.map(lambda x, i=i: x[i], own) | {"metrics": metrics} for i in range(count)
         ]
         ends = [bool(now.terminated)] * count, [bool(now.truncated)] * count
-        columns = now.observation, np.where(counts, now.reward, 0).tolist(), *ends, infos
+        each = [self._seen.unflattened(flat, own_types=True) for flat in now.observation]
+        columns = each, rewards, *ends, infos
         seen, *rest = (dict(zip(self.possible_agents, column, strict=True)) for column in columns)
         observations = Observations(seen)
         observations.infos = rest[-1]
         return observations, *rest
+
+
+def _observation_space(space: Space) -> spaces.Space:
+    parts = {key: _observation_space(part) for key, part in space.parts}
+    if space.kind != "real":
+        return spaces.Dict(parts) if space.kind == "dict" else spaces.Tuple(parts.values())  # type: ignore[arg-type]
+    if space.dtype == "uint8":
+        return spaces.Box(0, 255, space.shape, np.uint8)
+    return spaces.Box(-np.inf, np.inf, space.shape, np.float32)
 
 
 def _action_space(spec: Spec) -> spaces.Space:

@@ -7,15 +7,21 @@ from pydantic import BaseModel, ConfigDict, Field, field_serializer, field_valid
 from heedful.config.literals import to_json
 from heedful.limits import Episodes, Fraction, Positive, Weight, Width
 
+Encoder = Literal["dense", "conv", "set"]
 Share = Annotated[float, Field(gt=0, le=1)]
 Steps = Annotated[int, Field(ge=0, le=4_000_000_000)]
 
 
 class Section(BaseModel):
+    """Some settings, which refuse unknown keys and numbers that are not finite."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
 
 class ModelSettings(Section):
+    """The `model.*` settings: an agent's network. docs/settings.md explains each."""
+
+    encoder: str | dict[str, Encoder] | None = None
     width: Width = 64
     layers: Annotated[int, Field(ge=1, le=16)] = 1
     final_layers: Annotated[int, Field(ge=0, le=16)] = 0
@@ -34,6 +40,8 @@ class ModelSettings(Section):
 
 
 class ChannelSettings(Section):
+    """The `channel.*` settings: what is wrong with the link. docs/settings.md explains each."""
+
     drop: Fraction = 0.0
     noise: Weight = 0.0
     bits: Annotated[int, Field(ge=1, le=16)] | None = None
@@ -42,6 +50,8 @@ class ChannelSettings(Section):
 
 
 class TrainSettings(Section):
+    """The `train.*` settings: how a team learns. docs/settings.md explains each."""
+
     steps: Annotated[Steps, Field(ge=1)] = 2_000_000
     objective: Literal["ppo", "a2c"] = "ppo"
     optimiser: Literal["adam", "muon"] = "adam"
@@ -73,6 +83,8 @@ class TrainSettings(Section):
 
 
 class Settings(Section):
+    """Every setting of a run, by section."""
+
     world: dict[str, Any] = {}
     method: dict[str, Any] = {}
     model: ModelSettings = ModelSettings()

@@ -19,7 +19,7 @@ OPSET = 21  # older than the converter's default, since robots run old runtimes
 
 
 def converted(function: Callable[..., Any], examples: dict[str, np.ndarray]) -> Any:
-    """An `onnx.ModelProto` whose inputs and outputs have the names of the function's."""
+    """Give an `onnx.ModelProto` whose inputs and outputs have the names of the function's."""
     to_onnx = _converter()
     # Traced here, because the converter's own tracing patches `jax.numpy` and Equinox.
     with jax.disable_jit():

@@ -1,4 +1,4 @@
-"""Writes one agent's halves of a step as ONNX models, so that each robot can run its own."""
+"""Writes one agent's parts of a step as ONNX models, so that each robot can run its own."""
 
 from dataclasses import asdict
 from itertools import compress
@@ -10,30 +10,28 @@ import numpy as np
 from heedful.deployment.agent_export import AgentExport
 from heedful.deployment.conversion import converted
 from heedful.deployment.origins import centre_observation
-from heedful.env.agent_layout import AgentLayout
 from heedful.limits import UsageError, blaming
 from heedful.runs.files import claimed, write_atomically, write_json
-from heedful.team.network import AgentNetwork
+from heedful.team.network import Params
 from heedful.team.step import Team
 from heedful.team.types import Mode
 
 MANIFEST = "team.json"
 UNEXPORTABLE = (
-    "This method cannot be exported. Outside training, `send` must not use `cues.key`, and every"
-    " operation needs a counterpart in ONNX. The cause"
+    "This team cannot be exported. Outside training, `send` must not use `cues.key`, and every"
+    " operation of the method and the encoder needs a counterpart in ONNX. The cause"
 )
 
 
-def export(
-    team: Team, brain: AgentNetwork, layout: AgentLayout, mode: Mode, out: Path
-) -> dict[str, Any]:
+def export(team: Team, params: Params, mode: Mode, out: Path) -> dict[str, Any]:
     """Write the models and their manifest into `out`, and give the manifest."""
     _require_new(out)
+    layout = team.layout
     names = ["speak", "relay", "act"] if team.method.exchanges > 1 else ["speak", "act"]
     with blaming(UNEXPORTABLE):
-        halves = AgentExport(team, brain, layout, mode)
-        inputs = halves.examples()
-        models = {name: converted(getattr(halves, name), inputs) for name in names}
+        agent = AgentExport(team, params, mode)
+        inputs = agent.examples()
+        models = {name: converted(getattr(agent, name), inputs) for name in names}
     if layout.origins:
         inputs["observation"] = inputs["observation"].astype(np.float64)
         for model in models.values():
@@ -41,12 +39,12 @@ def export(
     manifest = {
         "agents": list(layout.agents),
         "team": list(compress(layout.agents, team.is_member)),
-        "cues": list(layout.info_keys),
+        "cues": [key for key in layout.info_keys if key != "position" or key in team.info_keys],
         "masks_in_infos": list(layout.masks_in_infos),
         "rounds": team.method.exchanges,
         "greedy": mode == "greedy",
         "channel": team.channel.model_dump(),
-        "message_range": dict(zip(("low", "high"), halves.message_range.tolist(), strict=True)),
+        "message_range": dict(zip(("low", "high"), agent.message_range.tolist(), strict=True)),
         "inputs": {
             name: {"shape": list(array.shape), "dtype": array.dtype.name}
             for name, array in inputs.items()

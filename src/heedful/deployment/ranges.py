@@ -1,5 +1,6 @@
 """The range of each value in a team's messages, found by making it speak."""
 
+import math
 from functools import partial
 
 import jax
@@ -7,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from heedful.team.network import AgentNetwork, Features
+from heedful.team import delivery
+from heedful.team.network import Params
 from heedful.team.step import Team
-from heedful.team.types import AgentState, Mode, TeamInput
+from heedful.team.types import AgentState, Features, Mode, TeamInput
 from heedful.xla.options import compiled
 
 TRIES, FEWEST_TRIES_EACH = 4096, 64
@@ -22,9 +24,9 @@ LARGEST_VALUE = 1e17  # whose square, and sums of those, a float32 still holds
 NOISE_DEVIATIONS = 8
 
 
-def message_range(team: Team, brain: AgentNetwork, mode: Mode) -> Float[np.ndarray, "2 width"]:
-    """The least and the most of each value that a receiver can rightly be given."""
-    said = np.nan_to_num(_messages(team, brain, mode).astype(float))
+def message_range(team: Team, params: Params, mode: Mode) -> Float[np.ndarray, "2 width"]:
+    """Find the least and the most of each value that a receiver can rightly be given."""
+    said = np.nan_to_num(_messages(team, params, mode).astype(float))
     said = said.clip(-LARGEST_VALUE, LARGEST_VALUE)
     share = min(SATURATED_SHARE, 0.25 / (team.method.choices + 1))  # each word of many is rare
     reach = NOISE_DEVIATIONS * team.channel.noise
@@ -39,8 +41,8 @@ def _most(said: np.ndarray, share: float) -> np.ndarray:
     return np.where(is_bound, np.ceil(most * 1000) / 1000, MARGIN * np.abs(said).max(0))
 
 
-def _messages(team: Team, brain: AgentNetwork, mode: Mode) -> np.ndarray:
-    """[messages, width]: from each member, for thoughts of all sizes and for each of its cues."""
+def _messages(team: Team, params: Params, mode: Mode) -> np.ndarray:
+    """[messages, width]: from each member and round, for thoughts of all sizes and all cues."""
     members, rng = int(team.is_member.sum()), np.random.default_rng(0)
     shape = (max(TRIES // members, FEWEST_TRIES_EACH), members)
     sizes = 10 ** rng.uniform(SMALLEST_THOUGHT, LARGEST_THOUGHT, (*shape, 1))
@@ -48,14 +50,18 @@ def _messages(team: Team, brain: AgentNetwork, mode: Mode) -> np.ndarray:
     choices = rng.integers(-1, team.method.choices, shape, np.int32)
     places = team.is_member.cumsum() - 1  # an outsider borrows a member's row, and is left out
 
-    def say(brain: AgentNetwork, rows: tuple[Array, ...]) -> Array:
+    def say(params: Params, rows: tuple[Array, ...]) -> Array:
         thought, choice, signals = (each[places] for each in rows)
         everyone = jnp.ones(len(places), bool)
-        mind = AgentState((), None, choice if team.method.choices else None)
-        view = TeamInput(thought, everyone, everyone, signals=signals)
-        message = team.speak(brain, mind, Features(thought, thought, None), view, 0, None, mode)
-        return team.rounded(message.payload[team.is_member])
+        state = AgentState((), None, choice if team.method.choices else None)
+        inputs, features = (
+            TeamInput(thought, everyone, everyone, signals=signals),
+            Features(thought, thought),
+        )
+        rounds = range(team.method.exchanges)
+        each = [team.speak(params, state, features, inputs, r, None, mode).payload for r in rounds]
+        return delivery.rounded(team, jnp.stack(each)[:, team.is_member])
 
-    speak = compiled(lambda brain, tries: jax.lax.map(partial(say, brain), tries))
-    said = np.asarray(speak(brain, (thoughts, choices, rng.random(shape) < 0.5)))
-    return said.reshape(len(said) * members, team.widths[0])
+    speak = compiled(lambda params, tries: jax.lax.map(partial(say, params), tries))
+    said = np.asarray(speak(params, (thoughts, choices, rng.random(shape) < 0.5)))
+    return said.reshape(math.prod(said.shape[:-1]), team.payload_size)

@@ -5,7 +5,7 @@ Row i is always agent i. Unequal agents are padded to one size. An action is a v
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -24,17 +24,19 @@ Origins = tuple[tuple[tuple[int, float], ...], ...]
 
 @dataclass(frozen=True)
 class Role:
+    """What one kind of agent sees and does."""
+
     observation: Space
     action: Space
 
     def each(self, kind: str, field: str) -> list[Any]:
-        """A field of the action's values of one kind, in order."""
+        """List a field of the action's values of one kind, in order."""
         leaves = (leaf for _, leaf in self.action.leaves() if leaf.kind == kind)
         return [value for leaf in leaves for value in getattr(leaf, field)]
 
 
 class Units(NamedTuple):
-    """[agents, picks + controls]. The world gets `offset + scale * action`, clipped."""
+    """How sampled actions map to the world's own. Each array is [agents, picks + controls]."""
 
     offset: np.ndarray
     scale: np.ndarray
@@ -42,14 +44,18 @@ class Units(NamedTuple):
     high: np.ndarray
 
     def convert(self, action: Any, xp: Any = np) -> Any:
+        """Give `offset + scale * action`, clipped to the world's bounds."""
         offset, scale, low, high = self
         return xp.minimum(xp.maximum(offset + scale * action, low), high)
 
 
 @dataclass(frozen=True)
 class AgentLayout:
+    """A world's agents and their spaces, as plain data. With it, a team acts without its world."""
+
     agents: tuple[str, ...]
     roles: tuple[Role, ...]
+    #: For each agent, an index into `roles`.
     role_of: tuple[int, ...]
     #: What a team is told besides its observations, by the names that these have in an `info`.
     info_keys: tuple[str, ...] = ()
@@ -57,10 +63,16 @@ class AgentLayout:
     masks_in_infos: tuple[str, ...] = ()
     #: Taken from values far from 0, such as clock times, before float32 would round them.
     origins: Origins = ()
+    #: The places in each receiver's list of senders. None if each list is the whole team.
+    list_length: int | None = None
+    #: The dimensions of an agent's position. 0 if the world gives none.
+    position_size: int = 0
+    #: Whether observations must match their spaces exactly, as a network reads their structure.
+    is_exact: bool = False
 
     @classmethod
     def of(cls, env: Any, agents: Sequence[Any]) -> "AgentLayout":
-        """Of a PettingZoo or JaxMARL environment."""
+        """Read the spaces that a PettingZoo or JaxMARL environment declares for `agents`."""
         if not 1 <= len(agents) <= MAX_AGENTS:
             raise UsageError(f"A world has from 1 to {MAX_AGENTS:,} agents, not {len(agents):,}.")
         if len(set(map(str, agents))) < len(agents):
@@ -79,7 +91,7 @@ class AgentLayout:
         return cls(tuple(map(str, agents)), roles, tuple(map(roles.index, each)))
 
     def rows_of(self, agents: Iterable[Any]) -> dict[Any, int]:
-        """Each agent's row, by its name, in whatever order an environment lists them."""
+        """Find each agent's row, by its name, in whatever order an environment lists them."""
         agents = in_order(agents, self.agents)
         if tuple(map(str, agents)) != self.agents:
             raise UsageError(
@@ -88,42 +100,68 @@ class AgentLayout:
         return {agent: row for row, agent in enumerate(agents)}
 
     def role(self, agent: int) -> Role:
+        """Give the spaces of the agent in a row."""
         return self.roles[self.role_of[agent]]
 
     @cached_property
     def observation_size(self) -> int:
+        """The length of the longest flat observation, to which the others are padded."""
         return max(role.observation.size for role in self.roles)
 
     @cached_property
     def picks(self) -> int:
+        """The most discrete actions that any agent takes at once."""
         return max(len(role.each("discrete", "low")) for role in self.roles)
 
     @cached_property
     def options(self) -> int:
-        """Of the widest pick."""
+        """The number of options in the widest pick."""
         return int(max((n for r in self.roles for n in r.each("discrete", "options")), default=0))
 
     @cached_property
     def controls(self) -> int:
+        """The most continuous actions that any agent takes at once."""
         return max(len(role.each("real", "low")) for role in self.roles)
 
-    def encode(self, agent: int, observation: Any, xp: Any = np) -> Any:
+    def flattened(self, agent: int, observation: Any, xp: Any = np) -> Any:
+        """Turn an agent's observation into a flat vector, without padding."""
         try:
-            return self.role(agent).observation.encode(observation, xp)
+            return self.role(agent).observation.flattened(observation, xp, self.is_exact)
         except UsageError as error:
             raise UsageError(f"{self.agents[agent]}'s observation is wrong: {error}.") from None
 
     @cached_property
     def origin(self) -> np.ndarray:
-        """[agents, values], in float64."""
-        table = np.zeros((len(self.agents), self.observation_size))
-        for row, origins in zip(table, self.origins, strict=False):
+        """What is subtracted from each observed value, as [agents, values] in float64."""
+        matrix = np.zeros((len(self.agents), self.observation_size))
+        for row, origins in zip(matrix, self.origins, strict=False):
             for index, origin in origins:
                 row[index] = origin
-        return table
+        return matrix
+
+    def with_origins(self, origins: Origins) -> "AgentLayout":
+        """Give the layout these origins, or as many of them as its structure allows.
+
+        An encoder treats the rows of a set, or the pixels of a picture, alike. So they get one
+        origin for each column, or none.
+        """
+        layout = replace(self, origins=origins)
+        if not self.is_exact or not origins:
+            return layout
+        kept = []
+        for agent, origin in enumerate(layout.origin):
+            start = 0
+            for _, leaf in self.role(agent).observation.leaves():
+                part = origin[start : (start := start + leaf.size)]
+                if len(leaf.network_shape) > 1:
+                    columns = part.reshape(-1, leaf.shape[-1])
+                    is_far = columns.all(0) & (leaf.dtype != "uint8")
+                    columns[:] = np.where(is_far, columns.min(0), 0)
+            kept.append(tuple((int(i), float(origin[i])) for i in np.flatnonzero(origin)))
+        return replace(self, origins=tuple(kept) if any(kept) else ())
 
     def origins_for(self, other: "AgentLayout") -> Origins:
-        """Its origins, for the same world made again. A new agent takes those of one like it."""
+        """Carry its origins over to the same world made again. A new agent takes its like's."""
         if not self.origins or other.observation_size != self.observation_size:
             return ()
         by_name = dict(zip(self.agents, self.origins, strict=True))
@@ -134,7 +172,7 @@ class AgentLayout:
         )
 
     def centred(self, observations: np.ndarray, alive: np.ndarray) -> np.ndarray:
-        """Encoded observations, [..., agents, values], from their origins and in float32."""
+        """Subtract the origins from flat observations, [..., agents, values], and give float32."""
         if self.origins:
             observations = np.where(alive[..., None], observations - self.origin, 0)
         with np.errstate(over="ignore"):
@@ -144,22 +182,23 @@ class AgentLayout:
         return narrow
 
     def decode(self, agent: int, action: Any, xp: Any = np) -> Any:
-        """One agent's action in its own space, from one that is in the world's `units`."""
+        """Put one agent's action, which is already in the world's `units`, into its own space."""
         starts = {"discrete": 0, "real": self.picks}
         return self.role(agent).action.decode(action.reshape(-1), starts, xp)
 
     @cached_property
     def units(self) -> Units:
-        tables = np.zeros((len(self.roles), len(Units._fields), self.picks + self.controls))
-        for role, table in zip(self.roles, tables, strict=True):
+        """How each agent's sampled action maps to its own space."""
+        by_role = np.zeros((len(self.roles), len(Units._fields), self.picks + self.controls))
+        for role, units in zip(self.roles, by_role, strict=True):
             for kind, first in (("discrete", 0), ("real", self.picks)):
                 bounds = zip(role.each(kind, "low"), role.each(kind, "high"), strict=True)
                 for column, (low, high) in enumerate(bounds, first):
-                    table[:, column] = _unit(kind, low, high)
-        return Units(*tables[list(self.role_of)].swapaxes(0, 1))
+                    units[:, column] = _unit(kind, low, high)
+        return Units(*by_role[list(self.role_of)].swapaxes(0, 1))
 
     def legal(self, agent: int, mask: Any = None, xp: Any = np) -> Any:
-        """Which options and controls an agent may use, given the environment's mask, if any."""
+        """Say which options and controls an agent may use, given the environment's mask."""
         slots, count = self._slots[self.role_of[agent]]
         if mask is None or not count:
             return slots != count
@@ -173,7 +212,7 @@ class AgentLayout:
         return self.or_any(legal, agent, xp)
 
     def or_any(self, legal: Any, agent: Any, xp: Any = np) -> Any:
-        """A pick with no legal option is waiting, and may take any that is not padding."""
+        """Open up each pick that has no legal option: it is waiting, and may take any."""
         if not self.picks:
             return legal
         count = self.picks * self.options
@@ -185,11 +224,12 @@ class AgentLayout:
 
     @cached_property
     def unpadded(self) -> np.ndarray:
-        """[agents, options and controls]: what each agent may use when no mask forbids it."""
+        """What each agent may use when no mask forbids it, as [agents, options and controls]."""
         return np.stack([self.legal(agent) for agent in range(len(self.agents))])
 
     @cached_property
     def is_padded(self) -> bool:
+        """Whether some agent has fewer options or controls than the others."""
         return not self.unpadded.all()
 
     @cached_property
@@ -209,7 +249,7 @@ class AgentLayout:
 
 
 def in_order(agents: Iterable[Any], names: Sequence[str] | None) -> list[Any]:
-    """The agents in the order of `names`, if those are their names, and otherwise as they come."""
+    """Put agents in the order of `names`, if those are their names, or leave them as they are."""
     agents = list(agents)
     by_name = {str(agent): agent for agent in agents}
     if names is None or len(names) != len(agents) or by_name.keys() != set(names):
@@ -218,7 +258,7 @@ def in_order(agents: Iterable[Any], names: Sequence[str] | None) -> list[Any]:
 
 
 def mask_in(observation: Any, info: Any) -> Any:
-    """An agent's action mask, from either of the places where PettingZoo allows one."""
+    """Find an agent's action mask, in either of the places where PettingZoo allows one."""
     for place in (observation, info):
         if hasattr(place, "get") and place.get(MASK) is not None:
             return place[MASK]

@@ -31,8 +31,21 @@ class Space:
     order: tuple[str | int, ...] = ()
 
     @classmethod
+    def of_arrays(cls, arrays: Any) -> "Space":
+        """Read the space off an observation with an axis of agents: an array, dict or tuple.
+
+        Every type but bytes is taken as float32, which is how a network gets it.
+        """
+        if isinstance(arrays, Mapping):
+            keys = sorted(arrays, key=str)
+            return cls("dict", parts=tuple((key, cls.of_arrays(arrays[key])) for key in keys))
+        if isinstance(arrays, tuple):
+            return cls("tuple", parts=tuple(enumerate(map(cls.of_arrays, arrays))))
+        return cls("real", arrays.shape[1:], "uint8" if arrays.dtype == np.uint8 else "float32")
+
+    @classmethod
     def of(cls, space: Any, is_action: bool) -> "Space":
-        """From Gymnasium's or JaxMARL's, whose classes have the same names."""
+        """Read a space of Gymnasium's or of JaxMARL's, whose classes have the same names."""
         names = {base.__name__ for base in type(space).__mro__}
         if names & {"Dict", "dict", "Tuple"}:
             inner, is_tuple = getattr(space, "spaces", space), "Tuple" in names
@@ -58,14 +71,15 @@ class Space:
 
     def __str__(self) -> str:
         if self.kind in ("tuple", "dict"):
-            named = (f"{key}: " * (self.kind == "dict") + str(part) for key, part in self.parts)
+            is_dict = self.kind == "dict"
+            named = (f"{key}: {part}" if is_dict else str(part) for key, part in self.parts)
             return f"({', '.join(named)})"
         if self.kind == "discrete":
             return f"one of {' x '.join(map(str, self.options))}"
         return f"{' x '.join(map(str, self.shape or (1,)))} real"
 
     def leaves(self, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], "Space"]]:
-        """The arrays inside, each with the keys that lead to it, in the order of a flat vector."""
+        """List the arrays inside, each with the keys that lead to it, in their flat order."""
         if self.kind in ("real", "discrete"):
             yield path, self
         for key, part in self.parts:
@@ -73,24 +87,53 @@ class Space:
 
     @cached_property
     def values(self) -> int:
+        """The number of values in an array's space."""
         return math.prod(self.shape)
 
     @cached_property
     def options(self) -> np.ndarray:
+        """The number of options for each value of a discrete space."""
         return (np.array(self.high, float) - np.array(self.low, float) + 1).astype(int)
 
     @cached_property
     def size(self) -> int:
-        """Of an encoded observation."""
+        """The length of an observation once it is a flat vector."""
         return sum(
             int(leaf.options.sum()) if leaf.kind == "discrete" else leaf.values
             for _, leaf in self.leaves()
         )
 
-    def encode(self, value: Any, xp: Any = np) -> Any:
-        """An observation as a flat vector, with discrete values one-hot."""
+    @property
+    def network_shape(self) -> tuple[int, ...]:
+        """The shape in which a network gets an array. A discrete one is a one-hot vector."""
+        return self.shape if self.kind == "real" and self.shape else (self.size,)
+
+    def structured(self, arrays: Iterator[Any]) -> Any:
+        """Put one item for each of `leaves` into the space's dicts and tuples."""
+        if self.kind in ("real", "discrete"):
+            return next(arrays)
+        parts = {key: part.structured(arrays) for key, part in self.parts}
+        return parts if self.kind == "dict" else tuple(parts.values())
+
+    def unflattened(self, flat: Any, own_types: bool = False) -> Any:
+        """Give flat observations, [..., values], their structure, and perhaps their own types."""
+        arrays, start = [], 0
+        for _, leaf in self.leaves():
+            values = flat[..., start : (start := start + leaf.size)]
+            if own_types:
+                arrays.append(values.reshape((*flat.shape[:-1], *leaf.shape)).astype(leaf.dtype))
+            else:
+                arrays.append(values.reshape((*flat.shape[:-1], *leaf.network_shape)))
+        return self.structured(iter(arrays))
+
+    def flattened(self, value: Any, xp: Any = np, is_exact: bool = False) -> Any:
+        """Turn an observation into a flat vector, with discrete values one-hot.
+
+        If it `is_exact`, pictures and matrices must have just the declared shape, and bytes must
+        be bytes. That matters only to a network that reads their structure.
+        """
         if self.kind in ("tuple", "dict"):
-            parts = [part.encode(_part(value, key), xp) for key, part in self.parts]
+            parts = [part.flattened(_part(value, key), xp, is_exact) for key, part in self.parts]
             return xp.concatenate(parts) if parts else xp.zeros(0, "float32")
         if isinstance(value, dict):
             raise UsageError(f"it is a dict, but the declared shape is {self.shape}")
@@ -100,8 +143,13 @@ class Space:
             array = None
         if array is None or array.dtype.kind in "OUS":
             raise UsageError(f"it is {value!r:.60}, and not an array of numbers")
-        if array.size != self.values:
+        is_exact = is_exact and len(self.shape) > 1
+        is_turned = is_exact and array.ndim > 1 and _sides(array.shape) != _sides(self.shape)
+        if array.size != self.values or is_turned:
             raise UsageError(f"its shape is {array.shape}, but the declared shape is {self.shape}")
+        if is_exact and self.dtype == "uint8" and array.dtype != np.uint8:
+            for stray in array[(array < 0) | (array > 255) | (array != array.round())][:1]:
+                raise UsageError(f"it holds {stray:g}, but its space is declared as uint8")
         if self.kind == "real":
             return array.ravel()
         owner, option = self._one_hot
@@ -111,7 +159,7 @@ class Space:
         return hot
 
     def decode(self, vector: Any, starts: dict[str, int], xp: Any = np) -> Any:
-        """An action, from a vector in which each kind of value runs on from its `starts`."""
+        """Make an action from a vector in which each kind of value runs on from its `starts`."""
         if self.kind in ("tuple", "dict"):
             parts = {key: part.decode(vector, starts, xp) for key, part in self.parts}
             return parts if self.kind == "dict" else tuple(parts.values())
@@ -126,11 +174,11 @@ class Space:
 
     @cached_property
     def mask_size(self) -> int:
-        """The options of all its discrete values."""
+        """The number of options, over all its discrete values."""
         return sum(int(leaf.options.sum()) for _, leaf in self.leaves() if leaf.kind == "discrete")
 
     def flat_mask(self, mask: Any, xp: Any = np) -> Any:
-        """A truth value for each option, in the order of `leaves`. None allows every option.
+        """Give a truth value for each option, in the order of `leaves`. None allows every option.
 
         `mask` has this space's structure, or is flat in the order in which the space was declared.
         """
@@ -174,6 +222,10 @@ def _bounds(bound: Any, shape: tuple[int, ...], dtype: str = "float32") -> Bound
     is_wide_integer = np.dtype(dtype).kind in "iu" and np.dtype(dtype).itemsize >= 4
     largest = float(np.iinfo(dtype).max) if is_wide_integer else 1e30
     return tuple(value if abs(value) < largest else None for value in flat)
+
+
+def _sides(shape: tuple[int, ...]) -> list[int]:
+    return [side for side in shape if side != 1]
 
 
 def _part(value: Any, key: str | int) -> Any:

@@ -15,15 +15,17 @@ TargetFunction = Callable[[Any, Any], Any]
 
 
 def is_given(target: Any) -> bool:
-    """Whether a target names code."""
+    """Whether a target is the name of a user's function, as `file.py:function`."""
     return isinstance(target, str) and ":" in target
 
 
 def is_matrix(target: Any) -> bool:
+    """Whether a target is a fixed matrix of who should attend to whom."""
     return not (target is None or isinstance(target, str) or callable(target))
 
 
 def given_by(function: TargetFunction, observations: Any, state: Any, xp: Any = np) -> Any:
+    """Call a user's target function, and check that it gives [receivers, senders]."""
     with blaming("The target function failed"):
         target, agents = xp.asarray(function(observations, state)) != 0, len(observations)
     if target.shape != (agents, agents):

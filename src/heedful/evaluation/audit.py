@@ -1,7 +1,6 @@
 """Every measure of one trained team's messages, for any method and world."""
 
 from itertools import islice
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,10 +8,11 @@ import numpy as np
 from heedful.evaluation.audit_player import SMALL_TEAM, AuditPlayer, AuditStep
 from heedful.evaluation.dependence import dependence
 from heedful.evaluation.episodes import EpisodeBatch, EpisodeSource
-from heedful.evaluation.influence import Delayed, Influence, Prober
+from heedful.evaluation.influence import DelayedInfluence, Influence, Probe, probe_of
 from heedful.evaluation.message_bank import SAMPLED_ALTERNATIVES, MessageBank
-from heedful.evaluation.signalling import Signalling
-from heedful.team.network import AgentNetwork
+from heedful.evaluation.signalling import WordCounts
+from heedful.runs.findings import Measures
+from heedful.team.network import Params
 
 HORIZON = 8
 UNTRAINED_STEPS = 64
@@ -21,69 +21,91 @@ FORKS = 16  # in each episode, on average
 PROBE_BUDGET = 8000
 
 
-def audit(episodes: EpisodeSource, brain: AgentNetwork, count: int, seed: int) -> dict[str, Any]:
-    """Measure a team's messages over `count` episodes. Matrices have a row for every agent."""
-    stage, rng = AuditPlayer(episodes, seed), np.random.default_rng(seed)
-    team, prober = stage.team, Prober(stage)
-    brain, untrained = jax.device_put((brain, team.build(seed)))
-    bank = MessageBank.record(stage, brain, team.spec.max_steps)
-    influence, delayed = (
-        Influence(stage, prober, brain, bank),
-        Delayed(stage, brain, bank, HORIZON),
-    )
-    signalling = Signalling(team) if Signalling.applies(team) else None
-    words = team.method.vocabulary
-    cost = team.spec.agents**2 * (SAMPLED_ALTERNATIVES if words is None else len(words))
-    probes = max(PROBE_BUDGET / cost, 4)
+def audit(
+    source: EpisodeSource, params: Params, untrained: Params, count: int, seed: int
+) -> Measures:
+    """Measure a team's messages. Matrices have a row and a column for every agent.
 
+    Args:
+        source: The game.
+        params: The trained weights.
+        untrained: New ones, whose influence is the baseline.
+        count: The number of episodes.
+        seed: Decides the episodes.
+    """
+    player, rng, probe = AuditPlayer(source, seed), np.random.default_rng(seed), probe_of(source)
+    team, (params, untrained) = player.team, jax.device_put((params, untrained))
+    bank = MessageBank.record(player, params, team.spec.max_steps)
+    influence = Influence(team, probe, params, bank)
+    delayed = DelayedInfluence(player, params, bank, HORIZON)
+    counts = WordCounts(team) if WordCounts.applies(team) else None
+    words = team.method.vocabulary
+    alternatives = SAMPLED_ALTERNATIVES if words is None else len(words)
+    probes = max(PROBE_BUDGET / (team.spec.agents * team.sizes.senders * alternatives), 4)
     phase = 0.0
 
-    def measure(position: EpisodeBatch, seen: AuditStep) -> None:
+    def measure(batch: EpisodeBatch, seen: AuditStep) -> None:
         nonlocal phase
         # Steps are picked at a fixed rate, so that every step of every episode weighs the same.
-        phase = phase if position.time else rng.random()
-        if _is_due(position.time, probes / bank.episode_steps, phase):
-            influence.add(position, rng)
-        if episodes.can_fork and _is_due(position.time, FORKS / bank.episode_steps, phase):
-            delayed.add(position, seen, rng)
-        if signalling:
-            signalling.add(position, seen)
+        phase = phase if batch.time else rng.random()
+        if _is_due(batch.time, probes / bank.episode_steps, phase):
+            influence.add(batch, rng)
+        if source.can_fork and _is_due(batch.time, FORKS / bank.episode_steps, phase):
+            delayed.add(batch, seen, rng)
+        if counts:
+            counts.add(batch, seen)
 
-    intact = stage.scores(brain, count, on_step=measure)
-    findings, skipped = influence.findings(), {}
-    members, names = np.flatnonzero(team.is_member), episodes.game.world.agent_names
-    sway = np.sum(findings["influence"], axis=0)[members]
-    senders = members[np.argsort(-sway, kind="stable")[:SMALL_TEAM]].tolist()
-    if len(members) > SMALL_TEAM:
-        skipped["dependence_on_other_senders"] = (
-            f"only the {SMALL_TEAM} most influential are tried alone"
-        )
-    if not episodes.can_fork:
-        skipped["delayed_influence"] = "a PettingZoo environment cannot be forked in mid-episode"
-    if team.method.discrete_bits and not team.spec.is_plain:
-        skipped["signalling"] = "it needs each action to be one discrete choice"
-
-    baseline_bank = MessageBank.record(stage, untrained, UNTRAINED_STEPS)
-    baseline = Influence(stage, prober, untrained, baseline_bank)
-    for position, _ in islice(stage.play(untrained, next(stage.starts(count))), UNTRAINED_STEPS):
-        if _is_due(position.time, min(probes, 8) / baseline_bank.episode_steps, phase=0):
-            baseline.add(position, rng)
-
+    intact = player.scores(params, count, on_step=measure)
+    members, names = np.flatnonzero(team.is_member), source.game.world.agent_names
+    by_sender = np.array(influence.matrix).sum(0)[members]
+    senders = members[np.argsort(-by_sender, kind="stable")[:SMALL_TEAM]].tolist()
     return {
         "agents": list(names),
         "team": [names[member] for member in members],
-        "is_silent": not (team.widths[0] or bank.said.sent.any()),
+        "is_silent": not (team.payload_size or bank.said.sent.any()),
         "episodes": count,
         "score": float(intact.mean()),
-        **findings,
+        "influence": influence.matrix,
+        "attention_manipulation": influence.manipulation,
+        "goals": influence.goals,
+        "samples": influence.samples,
         "mean_influence": influence.mean,
-        "untrained_influence": baseline.mean,
-        "delayed_influence": delayed.findings() if episodes.can_fork else None,
+        "untrained_influence": _baseline(player, probe, untrained, count, min(probes, 8), rng),
+        "delayed_influence": delayed.by_lag if source.can_fork else None,
         "faithfulness": influence.faithfulness,
-        "signalling": signalling and signalling.findings(),
-        "dependence": dependence(stage, brain, bank, intact, senders),
-        "skipped": skipped,
+        "signalling": counts.measures() if counts else None,
+        "dependence": dependence(player, params, bank, intact, senders),
+        "skipped": _skipped(source),
     }
+
+
+def _baseline(
+    player: AuditPlayer,
+    probe: Probe,
+    untrained: Params,
+    count: int,
+    probes: float,
+    rng: np.random.Generator,
+) -> float:
+    bank = MessageBank.record(player, untrained, UNTRAINED_STEPS)
+    influence = Influence(player.team, probe, untrained, bank)
+    for batch, _ in islice(player.play(untrained, next(player.starts(count))), UNTRAINED_STEPS):
+        if _is_due(batch.time, probes / bank.episode_steps, phase=0):
+            influence.add(batch, rng)
+    return influence.mean
+
+
+def _skipped(source: EpisodeSource) -> dict[str, str]:
+    team, skipped = source.game.team, {}
+    if team.is_member.sum() > SMALL_TEAM:
+        skipped["dependence_on_other_senders"] = (
+            f"only the {SMALL_TEAM} most influential are tried alone"
+        )
+    if not source.can_fork:
+        skipped["delayed_influence"] = "a PettingZoo environment cannot be forked in mid-episode"
+    if team.method.discrete_bits and not team.spec.is_plain:
+        skipped["signalling"] = "it needs each action to be one discrete choice"
+    return skipped
 
 
 def _is_due(time: int, rate: float, phase: float) -> bool:

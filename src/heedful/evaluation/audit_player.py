@@ -3,21 +3,18 @@
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import jax.numpy as jnp
+import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from heedful.env.base import AnyArray
-from heedful.evaluation.episodes import (
-    EpisodeBatch,
-    EpisodeSource,
-    Intervention,
-    PlayedStep,
-    Player,
-)
+from heedful.env.arrays import AnyArray
+from heedful.evaluation.episodes import EpisodeBatch, EpisodeSource, Intervention, Player
 from heedful.methods import Message
+from heedful.play.stepper import PlayedStep
+from heedful.team import delivery
 from heedful.team.distributions import Distribution
-from heedful.team.network import AgentNetwork
+from heedful.team.network import Params
+from heedful.team.senders import Links, Senders
 
 SMALL_TEAM = 10
 
@@ -29,64 +26,64 @@ class AuditStep(NamedTuple):
     fresh: Bool[AnyArray, "episodes agents"]
     action: AnyArray
     policy: Distribution
-    links: Bool[AnyArray, "episodes receivers senders"]
-    said: Message  # [episodes, rounds, senders], as delivered if nothing was tampered with
+    senders: Senders
+    links: Links
+    said: Message  # [episodes, rounds, senders], as delivered if there was no intervention
     score: Float[AnyArray, " episodes"]  # so far
 
 
 class AuditPlayer(Player):
-    def __init__(self, episodes: EpisodeSource, seed: int):
-        super().__init__(episodes, _see)
-        self.seed, agents = seed, self.team.spec.agents
-        shape = (self.size, self.team.method.exchanges, agents)
-        nowhere = np.zeros((self.size, agents, agents), bool)
-        silence = Message(
-            np.zeros((*shape, self.team.widths[0]), np.float32), np.zeros(shape, bool)
+    """Plays the episodes of one seed. `untouched` is the intervention that changes nothing."""
+
+    def __init__(self, source: EpisodeSource, seed: int):
+        super().__init__(source, _seen)
+        self.seed, team, agents = seed, self.team, self.team.spec.agents
+        rounds = (self.size, team.method.exchanges)
+        silence = jax.eval_shape(lambda: delivery.silence(team, agents))
+        silence = jax.tree.map(lambda x: np.zeros((*rounds, *x.shape), x.dtype), silence)
+        nobody = np.zeros((self.size, agents), bool)
+        # A payload for each link slows a large team's every step by more than compiling twice does.
+        no_links = (
+            np.zeros((*nobody.shape, team.sizes.senders), bool) if agents <= SMALL_TEAM else None
         )
-        # A payload for each edge slows a large team's every step by more than compiling twice does.
-        self.untouched = Intervention(
-            nowhere, nowhere[:, 0] if agents > SMALL_TEAM else nowhere, silence
-        )
+        self.untouched = Intervention(nobody, nobody, no_links, silence)
 
     def starts(self, count: int, first: int = 0) -> Iterator[EpisodeBatch]:
-        return self.positions(self.seed, count, first)
+        """Begin `count` of the seed's episodes, from the number `first`."""
+        return self.batches(self.seed, count, first)
 
     def step(
-        self, brain: AgentNetwork, position: EpisodeBatch, intervention: Intervention | None = None
+        self, params: Params, batch: EpisodeBatch, intervention: Intervention | None = None
     ) -> tuple[EpisodeBatch, AuditStep]:
-        return super().step(brain, position, intervention or self.untouched)
+        return super().step(params, batch, intervention or self.untouched)
 
     def scores(
         self,
-        brain: AgentNetwork,
+        params: Params,
         count: int,
         intervene: Callable[[int], Intervention] | None = None,
-        on_step: Callable[[EpisodeBatch, AuditStep], None] = lambda position, seen: None,
+        on_step: Callable[[EpisodeBatch, AuditStep], None] = lambda batch, seen: None,
     ) -> np.ndarray:
+        """Play `count` episodes, with the intervention for each time, and give their scores."""
         scores = []
         for start in self.starts(count):
             score = np.zeros(self.size)
-            for position, seen in self.play(brain, start, intervene):
-                score = np.where(position.running, seen.score, score)
-                on_step(position, seen)
+            for batch, seen in self.play(params, start, intervene):
+                score = np.where(batch.running, seen.score, score)
+                on_step(batch, seen)
             scores.append(score[start.running])
         return np.concatenate(scores)
 
 
-def _see(brain: AgentNetwork, moment: PlayedStep) -> AuditStep:
-    now, outcome = moment.before.now, moment.outcome
-    payload, sent, _ = outcome.packets.message
-    everyone = jnp.arange(len(now.alive))
-    if payload.ndim == 4:  # with an axis of receivers
-        payload = payload[:, everyone, everyone]
-    if sent.ndim == 3:
-        sent = sent[:, everyone, everyone]
+def _seen(params: Params, played: PlayedStep) -> AuditStep:
+    now, output = played.before.now, played.output
     return AuditStep(
         alive=now.alive,
         fresh=now.joined,
-        action=outcome.decision.action,
-        policy=outcome.policy,
-        links=outcome.packets.links.any(0),
-        said=Message(payload, sent),
-        score=moment.after.totals["score"],
+        action=output.decision.action,
+        policy=output.policy,
+        senders=Senders(output.senders.index),
+        links=output.talk.packets.links.any(0),
+        said=output.talk.packets.message._replace(odds=None),
+        score=played.after.totals["score"],
     )

@@ -1,7 +1,6 @@
 """Does the team need its messages? The score lost without them, on paired episodes."""
 
 from collections.abc import Callable, Collection
-from typing import Any
 
 import numpy as np
 
@@ -9,31 +8,40 @@ from heedful.evaluation import intervals
 from heedful.evaluation.audit_player import AuditPlayer
 from heedful.evaluation.episodes import Intervention
 from heedful.evaluation.message_bank import MessageBank
-from heedful.team.network import AgentNetwork
+from heedful.runs.findings import Dependence, Loss, Losses
+from heedful.team.network import Params
 
 
 def dependence(
-    stage: AuditPlayer,
-    brain: AgentNetwork,
+    player: AuditPlayer,
+    params: Params,
     bank: MessageBank,
     intact: np.ndarray,
     senders: Collection[int],
-) -> dict[str, Any]:
-    """`intact` holds the episodes' untouched scores. `senders` are tried alone."""
-    agents, untouched = stage.team.spec.agents, stage.untouched
+) -> Dependence:
+    """Play the episodes again with messages muted, and with them shuffled.
 
-    def loss(intervene: Callable[[int], Intervention]) -> dict[str, Any]:
-        losses = intact - stage.scores(brain, len(intact), intervene)
+    Args:
+        player: What played them.
+        params: The team's weights.
+        bank: The messages to shuffle in.
+        intact: Each episode's score with its messages untouched.
+        senders: The agents that are also tried alone.
+    """
+    agents, untouched = player.team.spec.agents, player.untouched
+
+    def loss(intervene: Callable[[int], Intervention]) -> Loss:
+        losses = intact - player.scores(params, len(intact), intervene)
         return {"loss": float(losses.mean()), "ci": intervals.of_mean(losses)}
 
-    def without(senders: np.ndarray) -> dict[str, Any]:
-        edges, replaced = (np.broadcast_to(senders, like.shape).copy() for like in untouched[:2])
+    def without(senders: np.ndarray) -> Losses:
+        where = np.tile(senders, (player.size, 1))
         return {
-            "mute": loss(lambda time: untouched._replace(muted=edges)),
+            "mute": loss(lambda time: untouched._replace(muted=where)),
             "shuffle": loss(
-                lambda time: untouched._replace(replaced=replaced, messages=bank.at(time))
+                lambda time: untouched._replace(replaced=where, messages=bank.at(time))
             ),
         }
 
     each = [without(np.arange(agents) == i) if i in senders else None for i in range(agents)]
-    return without(stage.team.is_member) | {"senders": each}
+    return {**without(player.team.is_member), "senders": each}

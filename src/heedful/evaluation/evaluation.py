@@ -2,21 +2,23 @@
 
 import math
 from functools import cached_property
-from typing import Any, SupportsFloat
+from typing import SupportsFloat
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from heedful.evaluation.episodes import EpisodeSource, PlayedStep, Player
+from heedful.evaluation.episodes import EpisodeSource, Player
 from heedful.limits import blaming
 from heedful.play.game import Game
-from heedful.team.network import AgentNetwork
+from heedful.play.stepper import PlayedStep
+from heedful.runs.findings import Attention, Evaluation
+from heedful.team.network import Params
 
 
 class Evaluator:
-    """Compiles once, however often it is called."""
+    """Evaluates any weights in one game. It compiles once, however often it is called."""
 
     def __init__(self, game: Game, greedy: bool):
         self.game, self._greedy = game, greedy
@@ -25,11 +27,11 @@ class Evaluator:
     def _player(self) -> Player:
         return Player(EpisodeSource(self.game, self._greedy), self._count)
 
-    def __call__(self, brain: AgentNetwork, count: int, seed: int) -> dict[str, Any]:
+    def __call__(self, params: Params, count: int, seed: int) -> Evaluation:
         """Play `count` episodes, which `seed` decides. A metric that is not finite is None."""
         batches = []
-        for start in self._player.positions(seed, count):
-            steps = self._player.play(brain, start)
+        for start in self._player.batches(seed, count):
+            steps = self._player.play(params, start)
             sums = sum(np.where(at.running[:, None], counts, 0.0) for at, counts in steps)
             batches.append(np.asarray(sums, float)[start.running])
         world, team = self.game.world, self.game.team
@@ -40,7 +42,7 @@ class Evaluator:
         with blaming("The world's summarise failed"):
             means = {n: float(v) for n, v in world.summarise(means, float(scores.mean())).items()}
         total = {name: float(values.sum()) for name, values in counts.items()}
-        attention = None
+        attention: Attention | None = None
         if "attended" in total:
             attention = {
                 "precision": ratio(total["rightly_attended"], total["attended"]),
@@ -50,7 +52,7 @@ class Evaluator:
             "score": float(scores.mean()),
             "score_std": float(scores.std()),
             "agent_scores": dict(zip(world.agent_names, returns.mean(0).tolist(), strict=True)),
-            "scores_cancel": _cancel(returns[:, team.is_member]),
+            "scores_cancel": cancel_out(returns[:, team.is_member]),
             "episodes": count,
             "metrics": {name: ratio(mean, 1) for name, mean in means.items()},
             "episode_steps": total["steps"] / count,
@@ -58,32 +60,32 @@ class Evaluator:
             "attention": attention,
         }
 
-    def _count(self, brain: AgentNetwork, moment: PlayedStep) -> Array:
-        now, after, outcome = moment.before.now, moment.after.now, moment.outcome
+    def _count(self, params: Params, played: PlayedStep) -> Array:
+        now, after, talk = played.before.now, played.after.now, played.output.talk
         counts = {
             "steps": jnp.ones(()),
             "agent_steps": (now.acts & self.game.team.is_member).sum(),
-            "messages": outcome.sent.sum(),
+            "messages": talk.cost.sum(),
         }
-        target = self.game.target(now, after)
-        if outcome.heard.attention is not None and target is not None:
-            attended = outcome.heard.attention[-1] > 0.5
-            targeted = target & outcome.packets.arrived[-1]
+        target = self.game.target(now, after, played.output.senders)
+        if talk.heard.attention is not None and target is not None:
+            attended = talk.heard.attention[-1] > 0.5
+            targeted = target & talk.arrived[-1]
             counts["attended"], counts["targeted"] = attended.sum(), targeted.sum()
             counts["rightly_attended"] = (attended & targeted).sum()
         # As one vector, since each array that leaves compiled code costs as much as a small step.
         values, self._names = jax.tree.flatten((dict(after.metrics), counts))
-        earned = self.game.earned(moment.before, after)
+        earned = self.game.earned(played.before, after)
         return jnp.concatenate([earned, jnp.stack(values, dtype=float)])
 
 
 def ratio(part: SupportsFloat, whole: SupportsFloat) -> float | None:
-    """None if it is not a finite number."""
+    """Divide, or give None if the result is not a finite number."""
     quotient = float(part) / float(whole) if whole else math.nan
     return quotient if math.isfinite(quotient) else None
 
 
-def _cancel(returns: np.ndarray) -> bool:
-    """Whether the agents' returns, [episodes, agents], add up to 0 in every episode."""
-    sizes = np.abs(returns).sum(1)
-    return bool(sizes.any() and (np.abs(returns.sum(1)) <= 1e-4 * sizes).all())
+def cancel_out(rewards: np.ndarray) -> bool:
+    """Whether rewards, [steps or episodes, agents], add up to 0 in every row, and are not all 0."""
+    sizes = np.abs(rewards).sum(1)
+    return bool(sizes.any() and (np.abs(rewards.sum(1)) <= 1e-4 * sizes).all())

@@ -11,52 +11,54 @@ import numpy as np
 from jaxtyping import Array
 from PIL import Image
 
-from heedful.evaluation.episodes import EpisodeSource, PlayedStep, Player
+from heedful.evaluation.episodes import EpisodeSource, Player
 from heedful.limits import TrainingError, UsageError
 from heedful.methods import Message
+from heedful.methods.base import samples_words
+from heedful.play.stepper import PlayedStep
+from heedful.runs.findings import ReplayAbout, ReplayLayer
 from heedful.runs.replays import Replay
 from heedful.scene import Shapes
-from heedful.team.counterfactual import on_each_edge
-from heedful.team.network import AgentNetwork
-from heedful.team.types import TeamInput
+from heedful.team.counterfactual import on_each_link
+from heedful.team.network import Params
 
 log = logging.getLogger(__name__)
 MOST_STEPS, FEWEST_STEPS = 500, 10
-MOST_EDGES = 500_000  # over all steps
+MOST_LINKS = 500_000  # over all steps
 LARGEST_PROBED_TEAM = 64  # since muting each sender in turn takes agents cubed
 MOST_VALUES_SHOWN = 256
 PICTURE_SIDE, MOST_PICTURE_BYTES = 360, 1_000_000
 
 
-def record(episodes: EpisodeSource, brain: AgentNetwork, seed: int, trained_steps: int) -> Replay:
-    """The first of the seed's evaluation episodes, so the same for every method."""
+def record(source: EpisodeSource, params: Params, seed: int, trained_steps: int) -> Replay:
+    """Record the first of the seed's evaluation episodes, which is the same for every method."""
     try:
-        return _record(episodes, brain, seed, trained_steps, rendering=True)
+        return _record(source, params, seed, trained_steps, renders=True)
     except (TrainingError, UsageError) as error:  # a broken renderer must not cost the report
         log.warning("The replay has no frames, because rendering failed. %s", error)
-        episodes.game.world.close()
-        return _record(episodes, brain, seed, trained_steps, rendering=False)
+        source.game.world.close()
+        return _record(source, params, seed, trained_steps, renders=False)
 
 
 def _record(
-    episodes: EpisodeSource, brain: AgentNetwork, seed: int, trained_steps: int, rendering: bool
+    source: EpisodeSource, params: Params, seed: int, trained_steps: int, renders: bool
 ) -> Replay:
-    camera, spec = _Camera(episodes), episodes.game.team.spec
-    player = Player(episodes, camera.frame, size=1, rendering=rendering)
-    most = min(max(MOST_EDGES // spec.agents**2, FEWEST_STEPS), MOST_STEPS)
-    position, frames, pictures = next(player.positions(seed, 1)), list[Any](), list[bytes]()
-    brain = jax.device_put(brain)
+    camera, spec = _Camera(source), source.game.team.spec
+    player = Player(source, camera.frame, size=1, renders=renders)
+    most = min(max(MOST_LINKS // spec.agents**2, FEWEST_STEPS), MOST_STEPS)
+    batch, frames, pictures = next(player.batches(seed, 1)), list[Any](), list[bytes]()
+    params = jax.device_put(params)
     while (
-        position.running[0]
+        batch.running[0]
         and len(frames) < most
         and sum(len(picture) for picture in pictures) < MOST_PICTURE_BYTES
     ):
-        if rendering and player.pool and (picture := player.pool.picture()) is not None:
+        if renders and (picture := player.envs.picture()) is not None:
             pictures.append(_compressed(picture))
-        position, frame = player.step(brain, position)
+        batch, frame = player.step(params, batch)
         frames.append(frame)
     arrays = jax.tree.map(lambda *each: np.concatenate(each), *frames)
-    layout = episodes.game.world.agent_layout
+    layout = source.game.world.agent_layout
     if layout.origins and "observation" in arrays:  # in float64, which the origins need
         origin = layout.origin[:, :MOST_VALUES_SHOWN]
         is_here = arrays["alive"][..., None]
@@ -64,18 +66,20 @@ def _record(
     if pictures:
         arrays["pictures"] = np.frombuffer(b"".join(pictures), np.uint8)
         arrays["picture_ends"] = np.cumsum([*map(len, pictures)])
-    about = camera.about | {"trained_steps": trained_steps, "is_whole": not position.running[0]}
+    about = camera.about.copy()
+    about["trained_steps"], about["is_whole"] = trained_steps, not batch.running[0]
     return Replay(about, arrays)
 
 
 class _Camera:
-    def __init__(self, episodes: EpisodeSource):
-        self._episodes, self._game, self._team = episodes, episodes.game, episodes.game.team
-        self.about: dict[str, Any] = {}  # what is the same on every step, filled in by tracing
+    def __init__(self, source: EpisodeSource):
+        self._source, self._game, self._team = source, source.game, source.game.team
+        self.about: ReplayAbout  # what is the same on every step, filled in by tracing
 
-    def frame(self, brain: AgentNetwork, moment: PlayedStep) -> dict[str, Array]:
-        game, spec, outcome, now = self._game, self._team.spec, moment.outcome, moment.before.now
-        scene = game.world.scene(moment.before.state, now)
+    def frame(self, params: Params, played: PlayedStep) -> dict[str, Array]:
+        """Give one step's arrays, by their names in a replay."""
+        game, spec, output, now = self._game, self._team.spec, played.output, played.before.now
+        scene = game.world.scene(played.before.env_state, now)
         layers = [*scene.things, scene.agents._replace(shown=now.alive & scene.agents.shown)]
         self.about = {
             "agents": game.world.agent_layout.agents,
@@ -84,42 +88,52 @@ class _Camera:
             "layers": [_unchanging(layer) for layer in layers],
             "outline": _outline_names(spec, scene.actions),
             "names_actions": bool(scene.actions),
+            "trained_steps": 0,
+            "is_whole": False,
         }
         arrays = {f"layer.{index}": _geometry(layer) for index, layer in enumerate(layers)} | {
-            "score": moment.after.totals["score"],
+            "score": played.after.totals["score"],
             "alive": now.alive,
-            "action": game.world.in_units(outcome.decision.action).reshape(spec.agents, -1),
-            "policy": outcome.policy.outline,
+            "action": game.world.in_units(output.decision.action).reshape(spec.agents, -1),
+            "policy": output.policy.parameters,
         }
         if all(layer.seen_by is None for layer in layers):
             arrays["observation"] = now.observation[:, :MOST_VALUES_SHOWN]
-        return arrays | (self._talk(brain, moment) if self._team.widths[0] else {})
+        return arrays | (self._talk(params, played) if self._team.payload_size else {})
 
-    def _talk(self, brain: AgentNetwork, moment: PlayedStep) -> dict[str, Array]:
-        team, outcome, play = self._team, moment.outcome, moment.before
-        said, arrays = outcome.packets.message, {"arrived": outcome.packets.arrived.any(0)}
-        if outcome.heard.attention is not None:
-            arrays["attention"] = outcome.heard.attention[-1]
-        if (target := self._game.target(play.now, moment.after.now)) is not None:
-            arrays["target"] = target & outcome.packets.links[-1]
+    def _talk(self, params: Params, played: PlayedStep) -> dict[str, Array]:
+        team, talk, senders = self._team, played.output.talk, played.output.senders
+        said, by_link = talk.packets.message, {"arrived": talk.arrived.any(0)}
+        if talk.heard.attention is not None:
+            by_link["attention"] = talk.heard.attention[-1]
+        if (target := self._game.target(played.before.now, played.after.now, senders)) is not None:
+            by_link["target"] = target & talk.packets.links[-1]
+        arrays = {}
         if team.method.discrete_bits is not None:
             arrays["raised"] = said.sent[0] & (said.payload[0] > 0.5).any(-1)
-        if team.method.samples_words:
+        if samples_words(team.method):
             arrays["word"] = said.payload[0].argmax(-1)
-        if team.spec.agents <= LARGEST_PROBED_TEAM:
-            view, mode = TeamInput.of(play.now), self._episodes.mode
-            step = partial(team.step, brain, play.carry, view, moment.key, mode)
-            step = partial(step, features=team.perceive(brain, view))
-            silence = Message(jnp.zeros_like(said.payload)[None], jnp.zeros_like(said.sent)[None])
-            muted = on_each_edge(team, step, silence, lambda outcome: outcome.policy)
-            muted = jax.tree.map(lambda x: x[:, 0], muted)  # [sender, receiver]
-            nats = jnp.maximum(jax.vmap(outcome.policy.kl)(muted).T, 0) * arrays["arrived"]
-            without = muted.outline[nats.argmax(1), jnp.arange(len(nats))]
-            arrays |= {"influence": nats, "without": without}
-        return arrays
+        if team.spec.agents * team.sizes.senders**2 <= LARGEST_PROBED_TEAM**3:
+            muted = self._muted(params, played)
+            nats = jnp.maximum(jax.vmap(played.output.policy.kl)(muted).T, 0) * by_link["arrived"]
+            by_link["influence"] = nats
+            arrays["without"] = muted.parameters[nats.argmax(1), jnp.arange(len(nats))]
+        return arrays | {name: senders.as_matrix(values) for name, values in by_link.items()}
+
+    def _muted(self, params: Params, played: PlayedStep) -> Any:
+        """Each receiver's policy without each message in turn, as [places, receivers]."""
+        team, before, mode = self._team, played.before, self._source.mode
+        inputs, said = team.inputs(before.now), played.output.talk.packets.message
+        features = team.encode(params, inputs, played.key, mode)
+        step = partial(
+            team.step, params, before.team_state, inputs, played.key, mode, features=features
+        )
+        silence = Message(jnp.zeros_like(said.payload)[None], jnp.zeros_like(said.sent)[None])
+        muted = on_each_link(team, step, silence, lambda output: output.policy)
+        return jax.tree.map(lambda x: x[:, 0], muted)
 
 
-def _unchanging(layer: Shapes) -> dict[str, Any]:
+def _unchanging(layer: Shapes) -> ReplayLayer:
     seen_by = None if layer.seen_by is None else np.asarray(layer.seen_by).tolist()
     return {"name": layer.name, "form": layer.form, "colour": layer.colour, "seen_by": seen_by}
 

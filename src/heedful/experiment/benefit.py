@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -10,17 +9,17 @@ from heedful.config.parsing import Flat
 from heedful.config.registry import Name
 from heedful.evaluation import intervals
 from heedful.limits import UsageError, listed
+from heedful.runs.findings import Benefit
 from heedful.runs.folder import RunFolder, comparison_record
 from heedful.runs.records import Record
 
-SILENT = "il"
 SHARED_SETTINGS = ("train.steps", "train.greedy", "train.team")
 
 
-def benefit(run: Path, silent: Sequence[Path]) -> dict[str, Any] | None:
-    """Against the runs given or else, inside a comparison, against its silent runs."""
+def benefit(run: Path, silent: Sequence[Path]) -> Benefit | None:
+    """Compare a run with the silent runs given or else, inside a comparison, with its own."""
     (own, siblings), record = _relatives(run), RunFolder(run).record()
-    if silent:
+    if is_named := bool(silent):
         silent = tried = list(dict.fromkeys(path.resolve() for path in silent))
         for path in silent:
             if reason := _unfit(path, record):
@@ -33,8 +32,14 @@ def benefit(run: Path, silent: Sequence[Path]) -> dict[str, Any] | None:
             key=lambda match: np.mean(_scores(match[0])),
             default=([], []),
         )
+    if (result := RunFolder(run).result()) and result.get("stopped_early"):
+        if is_named:
+            raise UsageError(
+                f"{run} was stopped early, so it had a smaller budget than the others."
+            )
+        return None
     ours, theirs = _scores(own), _scores(silent)
-    if not ours or not theirs or record.method == SILENT:
+    if not ours or not theirs or record.is_silent_control:
         return None
     memories = {RunFolder(path).record().settings.model.memory for path in silent}
     return {
@@ -49,14 +54,13 @@ def benefit(run: Path, silent: Sequence[Path]) -> dict[str, Any] | None:
 
 
 def _relatives(run: Path) -> tuple[list[Path], list[list[Path]]]:
-    """The seeds of this run's row in its comparison, and those of each silent row."""
+    """The seeds of this run's row in its comparison, and those of every row."""
     folder = RunFolder(run).comparison
     if folder is None:
         return [run], []
     rows = comparison_record(folder).rows
-    paths = [(row.method, [folder / path for path in row.runs]) for row in rows]
-    own = next((runs for _, runs in paths if run.resolve() in runs), [run])
-    return own, [runs for method, runs in paths if method == SILENT]
+    paths = [[folder / path for path in row.runs] for row in rows]
+    return next((runs for runs in paths if run.resolve() in runs), [run]), paths
 
 
 def _terms(record: Record, knows_code: bool) -> Flat:
@@ -76,11 +80,11 @@ def _terms(record: Record, knows_code: bool) -> Flat:
 
 def _unfit(path: Path, ours: Record) -> str | None:
     folder = RunFolder(path)
-    if folder.result() is None:
+    if not folder.is_finished:
         return "it is not a finished run"
     record = folder.record()
-    if record.method != SILENT:
-        return f"its method is {record.method}, not {SILENT}"
+    if not record.is_silent_control:
+        return f"its method is {record.method}, not il or another that learns in silence"
     readings = {each.fingerprint and each.fingerprint.reading for each in (record, ours)}
     knows_code = len(readings) == 1 and None not in readings
     theirs, terms = _terms(record, knows_code), _terms(ours, knows_code)
@@ -94,4 +98,5 @@ def _unfit(path: Path, ours: Record) -> str | None:
 
 
 def _scores(runs: Sequence[Path]) -> list[float]:
-    return [result["score"] for path in runs if (result := RunFolder(path).result())]
+    finished = (folder for folder in map(RunFolder, runs) if folder.is_finished)
+    return [result["score"] for folder in finished if (result := folder.result())]

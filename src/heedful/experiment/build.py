@@ -17,20 +17,23 @@ from heedful.config.literals import split_list
 from heedful.config.recipe import Recipe
 from heedful.config.registry import BUILT_IN
 from heedful.env.agent_layout import AgentLayout
-from heedful.env.base import Environment, Spec, World
+from heedful.env.base import Environment, World
+from heedful.env.spec import Spec
 from heedful.env.targets import JOINT_REWARD, is_given, is_matrix
 from heedful.experiment.memory import bytes_needed, host_limit, machine_bytes, memory_limit
 from heedful.limits import UsageError, blaming, unknown
 from heedful.methods import Method
+from heedful.methods.base import overrides, samples_words
 from heedful.play.game import Game
 from heedful.processes.waiting import waiting_for
 from heedful.team.counterfactual import has_words
 from heedful.team.step import Team
 from heedful.training.learner import Learner
+from heedful.training.sharding import Devices
 
 
 def world_of(recipe: Recipe, like: AgentLayout | None = None) -> Environment:
-    """Close it after use. Agents with the names in `like` come in that order."""
+    """Make a recipe's world, to be closed after use. Its agents take the order of `like`."""
     with waiting_for(f"{recipe.world} to make an environment"):
         made = recipe.make("world")
     if isinstance(made, World):
@@ -38,7 +41,7 @@ def world_of(recipe: Recipe, like: AgentLayout | None = None) -> Environment:
     with blaming(f"{recipe.world} cannot be played"):
         if _is_from(made, "pettingzoo", "AECEnv", "ParallelEnv"):
             make = partial(Recipe.make_env, recipe)
-            return PooledWorld(made, make, recipe.target_function(), like)
+            return PooledWorld(made, make, recipe.target_function(), like, _reads_structure(recipe))
         if is_jaxmarl(made):
             return CheckedWorld(JaxMARLWorld(made, like.agents if like else None), recipe.world)
     is_single = _is_from(made, "gymnasium", "Env")
@@ -51,14 +54,33 @@ def world_of(recipe: Recipe, like: AgentLayout | None = None) -> Environment:
     )
 
 
-def team_of(recipe: Recipe, spec: Spec, agents: Sequence[str]) -> Team:
-    method, settings = recipe.make("method"), recipe.settings
+def method_of(recipe: Recipe) -> Method:
+    """Make a resolved recipe's method."""
+    method = recipe.make("method")
     if not isinstance(method, Method):
         got = type(method).__name__
         raise UsageError(f"{recipe.method} returned {got}, which is not a heedful.Method.")
-    team = Team(spec, method, settings.model, settings.channel, _members(recipe, agents))
+    return method
+
+
+def is_silent_control(method: Method) -> bool:
+    """Whether a method learns without ever speaking, as `il` does."""
+    return method.learns and not overrides(method, "send")
+
+
+def team_of(recipe: Recipe, spec: Spec, layout: AgentLayout) -> Team:
+    """Make a recipe's team for a world of these sizes, and trace its method and its encoder."""
+    method, model, channel = method_of(recipe), recipe.settings.model, recipe.settings.channel
+    if method.needs_offsets and not layout.position_size:
+        raise UsageError(
+            f"{recipe.method} needs the agents' positions, as a heedful.World can give in each"
+            f" TimeStep. {recipe.world} has none."
+        )
+    members = _members(recipe, layout.agents)
+    team = Team(spec, layout, method, model, channel, members, recipe.encoder())
     with blaming(f"{recipe.method} cannot be traced by JAX"):
-        _ = team.widths
+        _ = team.message_shape
+    _ = team.encoding.feature_size
     return team
 
 
@@ -69,37 +91,46 @@ class Worlds:
         self._made: dict[str, Environment] = {}
 
     def of(self, recipe: Recipe) -> Environment:
-        key = repr((recipe.world, recipe.settings.world, recipe.target_function()))
+        """Give a recipe's world."""
+        key = repr(
+            (
+                recipe.world,
+                recipe.settings.world,
+                recipe.target_function(),
+                _reads_structure(recipe),
+            )
+        )
         if key not in self._made:
             self._made[key] = world_of(recipe)
         return self._made[key]
 
 
 def game_of(recipe: Recipe, like: AgentLayout | None = None) -> Game:
-    """Close its world after use."""
+    """Make a recipe's world and team. Close the world after use."""
     return game_in(world_of(recipe, like), recipe)
 
 
 def learner_of(recipe: Recipe, like: AgentLayout | None = None) -> Learner:
-    """One that fits this machine. Close its game's world after use."""
+    """Make a recipe's learner, if it fits this machine. Close its game's world after use."""
     learner = learner_in(game_of(recipe, like), recipe)
     require_memory(learner)
     return learner
 
 
 def game_in(world: Environment, recipe: Recipe) -> Game:
-    team = team_of(recipe, world.spec, world.agent_names)
-    game = Game(world, team, recipe.target_function(), recipe.settings.train.precision)
+    """Put a recipe's team in a world, or refuse if the two do not fit."""
+    game = Game(world, team_of(recipe, world.spec, world.declared_layout), recipe.target_function())
     _check_fit(game, recipe)
     return game
 
 
 def learner_in(game: Game, recipe: Recipe) -> Learner:
+    """Make a game's learner, or refuse settings that it cannot learn with."""
     team, train = game.team, recipe.settings.train
     learner = Learner(game, train)
     if not team.method.learns:
         return learner
-    if team.method.intrinsic_weight and not (has_words(team) and team.method.samples_words):
+    if team.method.intrinsic_weight and not (has_words(team) and samples_words(team.method)):
         raise UsageError(
             "A manipulation reward needs discrete words that the agents sample, as symbol's are,"
             " and no channel.noise."
@@ -111,12 +142,13 @@ def learner_in(game: Game, recipe: Recipe) -> Learner:
         )
     # Worlds are shared out among as many devices as divide them evenly.
     shares = (train.worlds, learner.sequences // train.minibatches)
-    most = jax.local_device_count() if isinstance(learner.game.world, World) else 1
+    most = jax.local_device_count() if game.world.in_jax else 1
     devices = max(n for n in range(1, most + 1) if not any(share % n for share in shares))
-    return replace(learner, devices=devices, is_built_in=recipe.is_built_in)
+    return replace(learner, devices=Devices(devices), is_built_in=recipe.is_built_in)
 
 
 def require_memory(learner: Learner) -> None:
+    """Refuse a learner that would not fit in memory."""
     team = learner.game.team
     needed, limit = bytes_needed(team, learner.settings), memory_limit()
     if team.method.learns and needed > limit:
@@ -126,6 +158,10 @@ def require_memory(learner: Learner) -> None:
             f"These sizes need about {needed / 2**30:,.1f} GB, and the limit is {whose}"
             f" {limit / 2**30:,.1f} GB. Lower {sizes} or the team's size."
         )
+
+
+def _reads_structure(recipe: Recipe) -> bool:
+    return recipe.settings.model.encoder not in (None, "dense")
 
 
 def _members(recipe: Recipe, agents: Sequence[str]) -> tuple[bool, ...] | None:
@@ -166,7 +202,11 @@ def _check_fit(game: Game, recipe: Recipe) -> None:
         raise UsageError(
             f"{recipe.method} needs a world that raises signals. {recipe.world} has none."
         )
-    if recipe.settings.channel.range is not None and first.distances is None:
+    if (
+        recipe.settings.channel.range is not None
+        and first.distances is None
+        and first.positions is None
+    ):
         raise UsageError(f"channel.range needs distances between agents. {recipe.world} has none.")
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,16 +12,18 @@ import numpy as np
 
 from heedful.config.parsing import Flat
 from heedful.config.recipe import Recipe
-from heedful.env.base import AnyArray
+from heedful.env.arrays import AnyArray
 from heedful.env.targets import JOINT_REWARD
-from heedful.evaluation.episodes import EpisodeSource, PlayedStep, Player
+from heedful.evaluation.episodes import EpisodeSource, Player
 from heedful.experiment import defaults
 from heedful.experiment.build import learner_of
 from heedful.experiment.rivalry import random_game
 from heedful.experiment.vetting import Vetter
 from heedful.play.game import Game
+from heedful.play.stepper import PlayedStep
 from heedful.processes.waiting import impatient
-from heedful.team.network import AgentNetwork
+from heedful.runs.findings import CheckReport
+from heedful.team.network import Params
 
 #: The longest wait for any one call of an environment.
 PATIENT_SECONDS = 20.0
@@ -31,38 +33,37 @@ REPEATED_STEPS = 20
 
 
 class Sample(NamedTuple):
-    """[episodes, agents] at each step."""
+    """What is kept of each step of random play, as [episodes, agents]."""
 
     alive: AnyArray
     reward: AnyArray
     least: AnyArray  # of the values in an observation
     most: AnyArray
-    fingerprint: AnyArray
+    checksum: AnyArray
     is_stuck: AnyArray
 
 
-def check(recipe: Recipe, given: Flat) -> dict[str, Any]:
-    """`recipe` is not yet resolved. Its method is "random" if none is to be tried."""
+def check(recipe: Recipe, given: Flat) -> CheckReport:
+    """Play a recipe's world at random, and try its method. The recipe is not yet resolved."""
     with impatient(PATIENT_SECONDS):
         recipe = defaults.resolved(recipe, None, given)
         game = learner_of(recipe).game
         with closing(game.world):
             refusals = [*Vetter().problems(recipe, game)]
-            found = _findings(game)
-    method = None if recipe.method == "random" else recipe.method
+            found = _findings(game, recipe)
     found["problems"] += refusals
-    return {"world": recipe.world, "method": method} | found
+    return found
 
 
-def _findings(game: Game) -> dict[str, Any]:
+def _findings(game: Game, recipe: Recipe) -> CheckReport:
     world, spec, at_random = game.world, game.team.spec, random_game(game.world)
     player = Player(
         EpisodeSource(at_random, greedy=False), partial(_sample, at_random), is_strict=False
     )
-    brain = at_random.team.build(0)
-    again = list(_play(player, brain, REPEATED_STEPS, REPEATED_SECONDS))  # which also compiles
+    params = at_random.team.build(0)
+    again = list(_play(player, params, REPEATED_STEPS, REPEATED_SECONDS))  # which also compiles
     began = time.perf_counter()
-    steps = list(_play(player, brain, spec.max_steps, SECONDS))
+    steps = list(_play(player, params, spec.max_steps, SECONDS))
     seconds, layout = time.perf_counter() - began, world.agent_layout
     running, still_running, samples = jax.tree.map(lambda *each: np.stack(each), *steps)
     counted = samples.alive & running[..., None]
@@ -71,14 +72,14 @@ def _findings(game: Game) -> dict[str, Any]:
     problems = []
     for bad, what in (
         (~np.isfinite(rewards), "got a reward that is not finite"),
-        (counted & ~np.isfinite(samples.fingerprint), "saw a value that is not finite"),
+        (counted & ~np.isfinite(samples.checksum), "saw a value that is not finite"),
         (counted & samples.is_stuck, "had no legal action"),
     ):
         if bad.any():
             step, _, agent = np.argwhere(bad)[0]
             problems.append(f"{layout.agents[agent]} {what} at step {step + 1}.")
     repeats = zip(again, steps, strict=False)
-    if not all(np.array_equal(a[2].fingerprint, b[2].fingerprint, True) for a, b in repeats):
+    if not all(np.array_equal(a[2].checksum, b[2].checksum, True) for a, b in repeats):
         problems.append(
             "The same seed and actions gave different episodes. Draw all randomness from the seed"
             " that reset gets, or runs cannot be repeated and an audit's episodes are not paired."
@@ -97,6 +98,8 @@ def _findings(game: Game) -> dict[str, Any]:
         )
     roles = [layout.role(agent) for agent in range(spec.agents)]
     return {
+        "world": recipe.world,
+        "method": recipe.method if game.team.method.learns else None,
         "kind": world.kind,
         "agents": list(layout.agents),
         "observation_spaces": [str(role.observation) for role in roles],
@@ -114,26 +117,26 @@ def _findings(game: Game) -> dict[str, Any]:
 
 
 def _play(
-    player: Player, brain: AgentNetwork, most: int, seconds: float
+    player: Player, params: Params, most: int, seconds: float
 ) -> Iterator[tuple[np.ndarray, np.ndarray, Sample]]:
-    position, brain = next(player.positions(0, player.size)), jax.device_put(brain)
+    batch, params = next(player.batches(0, player.size)), jax.device_put(params)
     deadline = np.inf
-    while position.running.any() and position.time < most and time.perf_counter() < deadline:
-        before = position.running
-        position, sample = player.step(brain, position)
-        yield before, position.running, sample
+    while batch.running.any() and batch.time < most and time.perf_counter() < deadline:
+        before = batch.running
+        batch, sample = player.step(params, batch)
+        yield before, batch.running, sample
         deadline = min(deadline, time.perf_counter() + seconds)
 
 
-def _sample(game: Game, brain: AgentNetwork, moment: PlayedStep) -> Sample:
-    now, after = moment.before.now, moment.after.now
+def _sample(game: Game, params: Params, played: PlayedStep) -> Sample:
+    now, after = played.before.now, played.after.now
     seen, origin = now.observation, game.world.agent_layout.origin
     return Sample(
         alive=now.alive,
-        reward=game.earned(moment.before, after),
+        reward=game.earned(played.before, after),
         least=(seen + origin).min(1),
         most=(seen + origin).max(1),
-        fingerprint=seen @ jnp.linspace(1, 2, seen.shape[1]),
+        checksum=seen @ jnp.linspace(1, 2, seen.shape[1]),
         is_stuck=jnp.zeros_like(now.alive) if now.action_mask is None else ~now.action_mask.any(1),
     )
 

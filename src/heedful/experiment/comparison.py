@@ -8,10 +8,12 @@ from typing import Any
 from heedful.config.literals import as_text, to_json
 from heedful.config.parsing import Flat
 from heedful.experiment import memory, resuming, vetting
+from heedful.experiment.build import method_of
 from heedful.experiment.jobs import Job, Parent, parent_folder, require_parent
 from heedful.experiment.plans import Plan, PlannedRow
 from heedful.report import marl_eval, page, tables, tabulation
 from heedful.runs.files import FAILURE, claimed, require_same, write_json
+from heedful.runs.findings import ComparisonTable
 from heedful.runs.fingerprint import sources_of
 from heedful.runs.folder import COMPARISON, RunFolder, comparison_record
 from heedful.runs.migrations import FORMAT
@@ -33,16 +35,16 @@ class Prepared:
 
     def __init__(self, plan: Plan, out: Path | None, is_local: bool, on_progress: Progress):
         self._parents: dict[RunFolder | None, Parent | None] = {}
-        plan = replace(plan, arms=[*map(self._fingerprinted, plan.arms)])
-        names = [plan.arms[0].recipe.world, "comparison"]
+        plan = replace(plan, rows=[*map(self._fingerprinted, plan.rows)])
+        names = [plan.rows[0].recipe.world, "comparison"]
 
         def holds_it(path: Path) -> bool:
             stored = comparison_record(path)
             runs = _runs(_continued(plan, path, stored), path)
             return not resuming.is_superseded(stored.plan[0], runs)
 
-        if out is None and all(arm.recipe.is_built_in for arm in plan.arms):
-            content = [resuming.identity(arm.recipe, arm.code) for arm in plan.arms], plan.seeds
+        if out is None and all(row.recipe.is_built_in for row in plan.rows):
+            content = [resuming.identity(row.recipe, row.code) for row in plan.rows], plan.seeds
             out = resuming.own_folder(names, content, holds_it)
         is_new = out is None or not (out / COMPARISON).is_file()
         if out is not None and not is_new:
@@ -51,46 +53,47 @@ class Prepared:
             resuming.require_not_superseded(out, stored.plan[0], _runs(plan, out))
         self.plan, self.bytes_each = plan, 0
         vetter = vetting.Vetter(is_local)
-        for done, arm in enumerate(plan.arms):
-            on_progress(done, len(plan.arms))
-            if is_new and self._parent(arm) is None:
-                require_parent(arm.recipe)
-            team = vetter.vet(arm.recipe, self._parent(arm)) if is_new else vetter.team(arm.recipe)
-            needed = memory.bytes_needed(team, arm.recipe.settings.train)
+        for done, row in enumerate(plan.rows):
+            on_progress(done, len(plan.rows))
+            if is_new and self._parent(row) is None:
+                require_parent(row.recipe)
+            team = vetter.vet(row.recipe, self._parent(row)) if is_new else vetter.team(row.recipe)
+            needed = memory.bytes_needed(team, row.recipe.settings.train)
             self.bytes_each = max(self.bytes_each, needed)
         self.out = out or resuming.new_folder(names)
 
     def jobs(self, tensorboard: bool) -> list[Job]:
+        """Give a job for each row and seed, in the order in which to start them."""
         plan, jobs = self.plan, []
-        by_code = {repr(arm.code.code): arm.recipe for arm in plan.arms}
+        by_code = {repr(row.code.code): row.recipe for row in plan.rows}
         sources = {code: sources_of(recipe) for code, recipe in by_code.items()}
         # The slowest methods come last in a table; starting with them leaves no core idle for long.
-        for from_end, arm in enumerate(reversed(plan.arms)):
-            job = Job(arm.recipe, self.out, arm.code, self._parent(arm), tensorboard)
-            job = replace(job, sources=sources[repr(arm.code.code)])
-            for seed, path in zip(plan.seeds, plan.paths(arm), strict=True):
+        for from_end, row in enumerate(reversed(plan.rows)):
+            job = Job(row.recipe, self.out, row.code, self._parent(row), tensorboard)
+            job = replace(job, sources=sources[repr(row.code.code)])
+            for seed, path in zip(plan.seeds, plan.paths(row), strict=True):
                 replay = seed == plan.seeds[0] and from_end < page.MOST_REPLAYS
-                recipe = replace(arm.recipe, seed=seed)
+                recipe = replace(row.recipe, seed=seed)
                 jobs.append(replace(job, recipe=recipe, out=self.out / path, replay=replay))
         return jobs
 
-    def _parent(self, arm: PlannedRow) -> Parent | None:
-        if (folder := parent_folder(arm.recipe)) not in self._parents:
-            self._parents[folder] = Parent.of(arm.recipe)
+    def _parent(self, row: PlannedRow) -> Parent | None:
+        if (folder := parent_folder(row.recipe)) not in self._parents:
+            self._parents[folder] = Parent.of(row.recipe)
         return self._parents[folder]
 
-    def _fingerprinted(self, arm: PlannedRow) -> PlannedRow:
-        parent = self._parent(arm)
+    def _fingerprinted(self, row: PlannedRow) -> PlannedRow:
+        parent = self._parent(row)
         digest = parent.checkpoint.digest if parent else None
-        return replace(arm, code=arm.code.completed(arm.recipe, digest))
+        return replace(row, code=row.code.completed(row.recipe, digest))
 
 
 def compare(
     prepared: Prepared, train_all: TrainAll, tensorboard: bool, on_progress: Progress
-) -> dict[str, Any]:
+) -> ComparisonTable:
     """Finish every run that can be finished, and write and give the table."""
     out, jobs = prepared.out, prepared.jobs(tensorboard)
-    budgets = {j.out: j.recipe.settings.train.steps for j in jobs if j.recipe.method != "random"}
+    budgets = {j.out: j.recipe.settings.train.steps for j in jobs if method_of(j.recipe).learns}
     finished: set[Path] = set()
 
     def report_progress() -> None:
@@ -118,21 +121,21 @@ def _continued(plan: Plan, out: Path, stored: ComparisonRecord) -> Plan:
     folders = [Path(row.runs[0]).parent.name for row in stored.rows]
     old: Flat = {"seeds": stored.seeds}
     new: Flat = {"seeds": plan.seeds}
-    if len(folders) != len(plan.arms):
-        old["rows"], new["rows"] = folders, [arm.folder for arm in plan.arms]
+    if len(folders) != len(plan.rows):
+        old["rows"], new["rows"] = folders, [row.folder for row in plan.rows]
     require_same(out, old, new)
-    arms = []
-    for arm, folder, origin in zip(plan.arms, folders, stored.plan, strict=True):
-        recipe = resuming.continued(out / folder, origin, arm.recipe, arm.code)
-        code = arm.code
+    rows = []
+    for row, folder, origin in zip(plan.rows, folders, stored.plan, strict=True):
+        recipe = resuming.continued(out / folder, origin, row.recipe, row.code)
+        code = row.code
         if origin.fingerprint and code.parent is None:  # the parent is gone
             code = code.model_copy(update={"parent": origin.fingerprint.parent})
-        arms.append(replace(arm, recipe=recipe, code=code, folder=tables.file_name(folder)))
-    return replace(plan, arms=arms)
+        rows.append(replace(row, recipe=recipe, code=code, folder=tables.file_name(folder)))
+    return replace(plan, rows=rows)
 
 
 def _runs(plan: Plan, out: Path) -> list[Path]:
-    return [out / path for arm in plan.arms for path in plan.paths(arm)]
+    return [out / path for row in plan.rows for path in plan.paths(row)]
 
 
 def _record(plan: Plan) -> ComparisonRecord:
@@ -141,18 +144,18 @@ def _record(plan: Plan) -> ComparisonRecord:
 
     rows = [
         ComparisonRow(
-            method=arm.recipe.method,
-            label=arm.label,
-            settings={key: shown(value) for key, value in arm.varied.items()},
-            runs=plan.paths(arm),
+            method=row.recipe.method,
+            label=row.label,
+            settings={key: shown(value) for key, value in row.varied.items()},
+            runs=plan.paths(row),
         )
-        for arm in plan.arms
+        for row in plan.rows
     ]
     return ComparisonRecord(
         format=FORMAT,
-        world=plan.arms[0].recipe.world,
+        world=plan.rows[0].recipe.world,
         seeds=plan.seeds,
         command=plan.command,
         rows=rows,
-        plan=[Origin.of(arm.recipe, arm.code) for arm in plan.arms],
+        plan=[Origin.of(row.recipe, row.code) for row in plan.rows],
     )

@@ -12,6 +12,7 @@ from heedful.env.targets import JOINT_REWARD
 from heedful.experiment.build import Worlds, team_of
 from heedful.experiment.memory import bytes_needed
 from heedful.runs.folder import RunFolder
+from heedful.team.parts import default_encoder
 from heedful.team.step import Team
 from heedful.xla.options import device
 
@@ -30,18 +31,22 @@ def resolved(
     hardware: str | None = None,
     worlds: Worlds | None = None,
 ) -> Recipe:
-    """A recipe with defaults that suit its device, its kind of world and its size.
+    """Give a recipe the defaults that suit its device, its kind of world and its size.
 
-    `hardware` is what `compiler.device` says where the run will train. By default that is here.
+    `hardware` is what `xla.options.device` says where the run will train. By default that is here.
     """
     hardware, inherited = hardware or device(), _inherited(recipe, given)
     world = (worlds or Worlds()).of(recipe.resolved(preset, given, inherited=inherited))
     size = "large" if world.spec.agents > LARGE_TEAM else "small"
-    facts = {"device": hardware, "kind": world.kind, "size": size}
+    layout = world.declared_layout
+    encoder = default_encoder([role.observation for role in layout.roles])
+    facts = {"device": hardware, "kind": world.kind, "size": size, "pictures": encoder == "conv"}
     recipe = recipe.resolved(preset, given, facts, inherited)
-    team = team_of(recipe, world.spec, world.agent_names)
+    if recipe.settings.model.encoder is None:
+        recipe = recipe.changed({"model.encoder": encoder}, is_chosen=False)
+    team = team_of(recipe, world.spec, layout)
     # A message must arrive within its rollout, or its speaker learns nothing.
-    shortest = 2 * team.lag if team.widths[0] else 1
+    shortest = 2 * team.lag if team.payload_size else 1
     if "train.rollout" not in given and recipe.settings.train.rollout < shortest:
         recipe = recipe.changed({"train.rollout": shortest}, is_chosen=False)
     while (key := _too_large(team, recipe.settings.train, given, hardware == "gpu")) is not None:
@@ -69,7 +74,7 @@ def _too_large(team: Team, train: TrainSettings, given: Flat, is_gpu: bool) -> s
     is_wide = train.worlds * train.rollout * team.spec.agents > DEFAULT_AGENT_STEPS
     if is_wide and not is_gpu and len(free) == 2:
         for key in free:
-            is_needed = key == "rollout" and team.widths[0] and train.rollout < 4 * team.lag
+            is_needed = key == "rollout" and team.payload_size and train.rollout < 4 * team.lag
             if getattr(train, key) > SHORTEST_SIDE and not is_needed:
                 return key
     is_heavy = bytes_needed(team, train) > DEFAULT_BYTES * (4 if is_gpu else 1)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from heedful.config.recipe import Recipe
 from heedful.env.agent_layout import AgentLayout
+from heedful.experiment.build import method_of
 from heedful.runs import checkpoints
 from heedful.runs.checkpoints import Checkpoint
 from heedful.runs.fingerprint import Fingerprint, libraries
@@ -21,7 +22,7 @@ class Parent(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Parent | None":
-        """None if there is none, or if it is gone, which a run that has begun can do without."""
+        """Read a recipe's parent. None if it has none, or if it is gone, as it may be later."""
         folder = parent_folder(recipe)
         checkpoint = checkpoints.newest(folder.checkpoints) if folder else None
         if folder is None or checkpoint is None:
@@ -33,6 +34,8 @@ class Parent(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
+    """One run to train, and the folder that it goes in."""
+
     recipe: Recipe
     out: Path
     fingerprint: Fingerprint = field(default_factory=lambda: Fingerprint(libraries=libraries()))
@@ -51,14 +54,15 @@ class Job:
 
 
 def require_parent(recipe: Recipe) -> None:
-    """For a run with no checkpoint of its own: say why `train.start_from` gives none either."""
+    """Say why `train.start_from` gives no checkpoint, for a run that has none of its own."""
     if folder := parent_folder(recipe):
         folder.record()
         checkpoints.required(folder)
 
 
 def parent_folder(recipe: Recipe) -> RunFolder | None:
+    """Find the run that a recipe starts from, if it has weights to start."""
     origin = recipe.settings.train.start_from
-    if origin is None or recipe.method == "random":
+    if origin is None or not method_of(recipe).learns:
         return None
     return RunFolder(Path(origin).expanduser())

@@ -18,28 +18,33 @@ QUEUE_COPIES = 5
 
 
 def bytes_needed(team: Team, train: TrainSettings) -> int:
-    """A rough count: the rollout, a minibatch's activations, the weights, and delayed messages."""
-    agents, values, width = team.spec.agents, team.spec.observation_size, team.model.width
-    rows, rounds = train.worlds * train.rollout * agents, team.method.exchanges
+    """Count roughly: the rollout, a minibatch's activations, the weights, and delayed messages."""
+    agents, places, width = team.spec.agents, team.sizes.senders, team.model.width
+    encoding, payload, rounds = team.encoding, team.payload_size, team.method.exchanges
+    steps = train.worlds * train.rollout * agents
     layers = team.model.layers + 4 + (8 if team.model.memory != "none" else 0)
-    activations = 3 * layers * width + 4 * agents * team.widths[0] * rounds
-    weights = (values + layers * width) * width * (1 if team.model.shared else agents)
-    floats = rows * (values + 2 * agents) + rows // train.minibatches * activations + 6 * weights
-    in_flight = team.channel.delay * rounds * agents * (agents + 4 * team.widths[0])
-    return 4 * floats + QUEUE_COPIES * train.worlds * in_flight
+    activations = 3 * layers * width + 4 * places * payload * rounds
+    activations += 0 if encoding.is_dense else encoding.activations
+    weights = (
+        (encoding.feature_size + layers * width) * width * (1 if team.model.shared else agents)
+    )
+    floats = steps * 2 * places + steps // train.minibatches * activations + 6 * weights
+    in_flight = team.channel.delay * rounds * agents * (places + 4 * payload)
+    return 4 * floats + steps * encoding.stored_bytes + QUEUE_COPIES * train.worlds * in_flight
 
 
 def memory_limit() -> int:
-    """In bytes: an accelerator's memory if there is one, and otherwise `host_limit`."""
+    """Give an accelerator's memory in bytes if there is one, and otherwise `host_limit`."""
     return (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit") or host_limit()
 
 
 def host_limit() -> int:
-    """The machine's memory in bytes, or less if a container, SLURM or `ulimit` says so."""
+    """Give the machine's memory in bytes, or less if a container, SLURM or `ulimit` says so."""
     return int(min(machine_bytes(), _slurm_limit(), *_cgroup_limits(), *_ulimits()))
 
 
 def machine_bytes() -> int:
+    """Give the whole machine's memory."""
     return psutil.virtual_memory().total
 
 

@@ -21,7 +21,7 @@ NAMES_OF_CODE = ("world", "method", "method.target")
 
 
 def continued(folder: Path, stored: Origin, recipe: Recipe, fingerprint: Fingerprint) -> Recipe:
-    """`recipe`, with the defaults that `stored` began with. It refuses any other difference.
+    """Give `recipe` the defaults that `stored` began with, and refuse any other difference.
 
     Defaults change with the device and with heedful's version, and a run must keep its own.
     """
@@ -45,10 +45,11 @@ def continued(folder: Path, stored: Origin, recipe: Recipe, fingerprint: Fingerp
 def is_superseded(stored: Origin, runs: list[Path]) -> bool:
     """Whether another version of heedful finished these runs, so that they are no new result."""
     is_current = stored.fingerprint is not None and stored.fingerprint.libraries == libraries()
-    return not is_current and all(RunFolder(run).result() for run in runs)
+    return not is_current and all(RunFolder(run).is_finished for run in runs)
 
 
 def require_not_superseded(folder: Path, stored: Origin, runs: list[Path]) -> None:
+    """Refuse to give another version's finished runs as a new result."""
     if is_superseded(stored, runs):
         raise UsageError(
             f"{folder} was finished with another version of heedful, Python or JAX. Choose another"
@@ -57,7 +58,7 @@ def require_not_superseded(folder: Path, stored: Origin, runs: list[Path]) -> No
 
 
 def own_folder(names: list[str], content: Any, holds_it: Callable[[Path], bool]) -> Path:
-    """The default folder for heedful's own worlds and methods, which the same job finds again.
+    """Name the default folder for built-in worlds and methods, which the same job finds again.
 
     Args:
         names: For the start of its name.
@@ -74,13 +75,14 @@ def own_folder(names: list[str], content: Any, holds_it: Callable[[Path], bool])
 
 
 def new_folder(names: list[str]) -> Path:
-    """The default folder for outside code. It is made at once, so that no other job takes it."""
+    """Make the default folder for outside code at once, so that no other job takes it."""
     HOME.mkdir(exist_ok=True)
     paths = (HOME / f"{_stem(names)}-{number}" for number in itertools.count(1))
     return next(filter(_made, paths))
 
 
 def identity(recipe: Recipe, fingerprint: Fingerprint) -> tuple[Flat, Any]:
+    """Give all that decides a run, from which its default folder is named."""
     return dict(sorted(recipe.flat().items())), fingerprint.model_dump()
 
 

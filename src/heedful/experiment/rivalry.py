@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 from heedful.config.settings import ChannelSettings, ModelSettings
 from heedful.env.base import Environment
 from heedful.evaluation.episodes import EpisodeSource, Player
+from heedful.evaluation.evaluation import cancel_out
 from heedful.limits import listed
 from heedful.methods.random import Random
 from heedful.play.game import Game
@@ -28,19 +29,22 @@ OPPOSITE_CORRELATION = -0.4
 
 
 class Rewards(NamedTuple):
+    """What random play paid, with the episode of each step and whether each was played out."""
+
     of_steps: Float[np.ndarray, "steps agents"]
     episode: Int[np.ndarray, " steps"]
     is_whole: Bool[np.ndarray, " episodes"]
 
     @property
     def returns(self) -> Float[np.ndarray, "episodes agents"]:
+        """Each agent's total in each episode."""
         returns = np.zeros((len(self.is_whole), self.of_steps.shape[1]))
         np.add.at(returns, self.episode, self.of_steps)
         return returns
 
 
 def problem(world: Environment) -> str | None:
-    """Why this world needs `train.team`, or None if it shows no sign of that."""
+    """Say why this world needs `train.team`, or None if it shows no sign of that."""
     if world.opponents:
         first, second = (listed([*map(str, side)]) for side in world.opponents[:2])
         return asking_for_a_team(f"This world sets {first} against {second}")
@@ -57,6 +61,7 @@ def problem(world: Environment) -> str | None:
 
 
 def asking_for_a_team(finding: str) -> str:
+    """Finish a sentence about opposed rewards with what the user should do."""
     return (
         f"{finding}, so the sum of all rewards is no team's score. Set train.team to the agents"
         " that talk and are scored, by names or a pattern such as 'red_*', or to '*' for everyone."
@@ -64,14 +69,15 @@ def asking_for_a_team(finding: str) -> str:
 
 
 def random_game(world: Environment) -> Game:
-    return Game(world, Team(world.spec, Random(), ModelSettings(width=1), ChannelSettings()))
+    """Give the cheapest team that can play a world: one that acts at random."""
+    model = ModelSettings(width=1, encoder="dense")
+    return Game(world, Team(world.spec, world.declared_layout, Random(), model, ChannelSettings()))
 
 
 def evidence(rewards: Rewards, names: Sequence[str]) -> Iterator[tuple[float, str]]:
-    """Signs of opposition, each with its chance of arising among independent agents."""
+    """List the signs of opposition, each with its chance of arising among independent agents."""
     whole = rewards.returns[rewards.is_whole]
-    is_zero = np.abs(rewards.of_steps.sum(1)) <= 1e-5 * np.abs(rewards.of_steps).sum(1)
-    if rewards.of_steps.any() and is_zero.all():
+    if cancel_out(rewards.of_steps):
         paid = len(set(rewards.episode[rewards.of_steps.any(1)]))
         yield 0.01**paid, "the agents' rewards always add up to 0"
     # A prize that all share out is no rivalry if a better team can get it sooner.
@@ -124,17 +130,17 @@ def _played(world: Environment) -> Iterator[tuple[Rewards, float]]:
     game = random_game(world)
     episodes = EpisodeSource(game, greedy=False)
     player = Player(episodes, lambda _, at: game.earned(at.before, at.after.now), is_strict=False)
-    brain, most = jax.device_put(game.team.build(0)), STEPS_OF_EACH[episodes.can_fork]
+    params, most = jax.device_put(game.team.build(0)), STEPS_OF_EACH[episodes.can_fork]
     rewards, numbers, are_whole, seconds = list[np.ndarray](), [], list[np.ndarray](), 0.0
-    for position in player.positions(0, MOST_STEPS):
+    for batch in player.batches(0, MOST_STEPS):
         first, pause = len(are_whole) * player.size, seconds + USUAL_SECONDS
-        while position.running.any() and position.time < most and seconds < pause:
-            running, began = position.running, time.monotonic()
-            position, earned = player.step(brain, position)
+        while batch.running.any() and batch.time < most and seconds < pause:
+            running, began = batch.running, time.monotonic()
+            batch, earned = player.step(params, batch)
             # Compiling does not count, so the verdict on a world in JAX is the same everywhere.
             if rewards and not episodes.can_fork:
                 seconds += time.monotonic() - began
             rewards.append(np.where(np.isfinite(earned), earned, 0)[running].astype(float))
             numbers.append(first + np.flatnonzero(running))
-        are_whole.append(~position.running)
+        are_whole.append(~batch.running)
         yield Rewards(*map(np.concatenate, (rewards, numbers, are_whole))), seconds

@@ -12,7 +12,7 @@ from heedful.runs.folder import RunFolder
 def job_for(
     recipe: Recipe, code: Fingerprint, out: Path | None, tensorboard: bool, replay: bool
 ) -> Job:
-    """A new run is vetted. One that has begun keeps its own defaults, and must be the same run.
+    """Vet a new run, or check that one that has begun is the same run and give it its defaults.
 
     `code` is the fingerprint from before anything was made. With no `out`, a default is found.
     """

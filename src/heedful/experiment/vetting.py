@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import closing
 
-from heedful.adapters.process_pool import PooledWorld
 from heedful.config.recipe import Recipe
 from heedful.env.targets import is_matrix
 from heedful.experiment import method_checks, rivalry
@@ -12,6 +11,8 @@ from heedful.experiment.jobs import Parent
 from heedful.limits import UsageError
 from heedful.play.game import Game
 from heedful.team.step import Team
+from heedful.training.critics import initial_params
+from heedful.training.stored_state import restored_params
 
 
 class Vetter:
@@ -24,24 +25,24 @@ class Vetter:
         self._is_local, self._worlds, self._played = is_local, Worlds(), set[str]()
 
     def team(self, recipe: Recipe) -> Team:
-        """With only the checks that building one makes, as for a run that has begun."""
+        """Build a team with only the checks that building makes, as for a run that has begun."""
         return self._game(recipe).team
 
     def vet(self, recipe: Recipe, parent: Parent | None) -> Team:
-        """Raises a `UsageError` for the first problem."""
+        """Build a new run's team, or raise a `UsageError` for the first problem."""
         game = self._game(recipe)
         with closing(game.world):
             if parent:
-                parent.checkpoint.weights(game.team.build(0))
+                restored_params(parent.checkpoint, initial_params(game.team, 0))
             for problem in self.problems(recipe, game):
                 raise UsageError(problem)
         return game.team
 
     def problems(self, recipe: Recipe, game: Game) -> Iterator[str]:
-        """What would make a result wrong, each in a sentence."""
+        """List what would make a result wrong, each in a sentence."""
         yield from method_checks.problems(game.team, recipe.settings.train, recipe.method)
         world, target = game.world, game.team.method.loss_target
-        if isinstance(world, PooledWorld) and is_matrix(target):
+        if is_matrix(target):
             world.require_fixed_order()
         if recipe.may_have_sides and (key := repr(recipe.settings.world)) not in self._played:
             self._played.add(key)

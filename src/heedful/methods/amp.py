@@ -13,10 +13,14 @@ from jaxtyping import Array
 from heedful.layers import RELU_GAIN, Linear, Vector, relu, sigmoid, tanh
 from heedful.limits import Width
 from heedful.methods import Broadcast, Heard, Inbox, Sizes, Weights
+from heedful.methods.base import built_in
 
 
+@built_in
 @dataclass(frozen=True)
 class AMP(Broadcast):
+    """Weighs each message by sigmoid attention, which is learnt from reward."""
+
     attention_width: Width = 32
     # Weigh relu(P m_i + Q m_j) in place of m_j, to read a message in the receiver's context.
     context: bool = True
@@ -40,4 +44,5 @@ class AMP(Broadcast):
         return Heard(inbox.total(attention, values), attention, scores)
 
     def weigh(self, scores: Array) -> Array:
+        """Turn each sender's score into its attention weight."""
         return sigmoid(scores)

@@ -2,111 +2,62 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, ClassVar, TypeVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float
 from pydantic import Field
 
-from heedful.env.base import AnyArray
 from heedful.env.targets import Target, TargetFunction
 from heedful.layers import Linear, Vector, tanh
 from heedful.limits import Width
-from heedful.xla.options import barrier, on_cpu
+from heedful.methods.types import Batch, Cues, Heard, Inbox, Message, Sizes, Weights
 
-Weights = dict[str, Any]
 Rounds = Annotated[int, Field(ge=1, le=8)]
-
-
-class Sizes(NamedTuple):
-    thought: int
-    agents: int
-
-
-class Cues(NamedTuple):
-    """What a sender has besides its thought."""
-
-    choice: Int[Array, ""]  # sampled on the last step; -1 on an agent's first
-    signal: Bool[Array, ""] | None  # raised by the world
-    key: PRNGKeyArray
-    training: bool
-
-
-class Message(NamedTuple):
-    """All that a receiver may use must be in the payload. Keep its values within [-1, 1]."""
-
-    payload: Float[AnyArray, "... width"]
-    sent: Any = True
-    #: For the audit, never for a receiver: the sender's chance of sampling each word.
-    odds: Float[AnyArray, "... words"] | None = None
-
-
-class Inbox(NamedTuple):
-    """What reached one agent, with a row for each sender. Its own row never arrives."""
-
-    #: Every payload, arrived or not, so that work on a broadcast is done once for all receivers.
-    #: Whatever is made from this must pass through `total` or `softmax`. A method that lets it
-    #: leak is refused. For any but the built-in ones, another agent's row is 0 here too unless it
-    #: arrived.
-    unmasked: Float[Array, "senders width"]
-    arrived: Bool[Array, " senders"]
-    linked: Bool[Array, " senders"]  # whose message would have arrived, had it been sent
-    own: Vector  # what this agent said itself
-
-    @property
-    def payloads(self) -> Float[Array, "senders width"]:
-        """0 where nothing arrived."""
-        return jnp.where(self.arrived[:, None], self.unmasked, 0)
-
-    def total(self, weights: Float[Array, " senders"], values: Array | None = None) -> Vector:
-        """A weighted sum over what arrived: of the payloads, or of `values` made from them."""
-        weights = jnp.where(self.arrived, weights, 0)
-        values = self.unmasked if values is None else values
-        if not on_cpu():  # a GPU's matrix units waste most of their width on so few senders
-            return (weights[:, None] * values).sum(0)
-        return jnp.matmul(*barrier((weights, values)))  # see `Linear` for why
-
-    def softmax(self, scores: Float[Array, " senders"], own_score: Any = -1e9) -> Array:
-        """Weights over what arrived. With an `own_score`, the rest of 1 is the agent's own."""
-        rivals = jnp.append(jnp.where(self.arrived, scores, -1e9), own_score)
-        return jax.nn.softmax(rivals)[:-1] * self.arrived
-
-
-class Heard(NamedTuple):
-    content: Vector
-    attention: Float[Array, "... senders"] | None = None
-    scores: Float[Array, "... senders"] | None = None  # whatever `Method.loss` needs
+MethodClass = TypeVar("MethodClass", bound=type)
+_BUILT_IN: set[type] = set()
 
 
 @dataclass(frozen=True)
 class Method:
-    """A method's fields are its `method.*` settings. This base neither speaks nor hears."""
+    """A way for agents to talk. Subclass it with `build`, `send` and `receive`, for one agent.
+
+    heedful adds the team, the link, the audit, the report and the export. If the subclass is a
+    dataclass, its fields are its `method.*` settings. This base neither speaks nor hears.
+    """
 
     #: False: speak, then listen, within a step. True: hear the last step's messages, then speak.
     listens_first: ClassVar[bool] = False
+    #: False for a baseline that acts at random and is never trained.
     learns: ClassVar[bool] = True
+    #: Whether it reads `cues.signal`, which only some worlds raise.
     needs_signals: ClassVar[bool] = False
+    #: Whether it reads `inbox.offsets`, for which the world must give positions.
+    needs_offsets: ClassVar[bool] = False
 
     @property
     def exchanges(self) -> int:
-        """Rounds of talk in one step."""
+        """The number of rounds of talk in one step."""
         return 1
 
     @property
-    def has_loss(self) -> bool:
-        return type(self).loss is not Method.loss
+    def choices(self) -> int:
+        """The number of options in a choice that is sampled with each action, or 0 for none.
+
+        A gate or a symbol is such a choice. It is learnt from reward, as an action is.
+        """
+        return 0
 
     @property
-    def loss_target(self) -> Target | TargetFunction | None:
-        """What `loss` is given: `method.target`, if that is a name, a matrix or a function.
+    def vocabulary(self) -> Float[np.ndarray, "words width"] | None:
+        """All its payloads, if they are few. With `choices`, choice k sends word k."""
+        return None
 
-        None stands for the world's first target or, if it has none, the joint reward.
-        """
-        target = getattr(self, "target", None) if self.has_loss else None
-        is_target = callable(target) or isinstance(target, (str, list, tuple, np.ndarray))
-        return target if is_target else None
+    @property
+    def discrete_bits(self) -> float | None:
+        """The bits in a deployed message, if it is discrete. A `vocabulary` implies them."""
+        return None if self.vocabulary is None else math.log2(len(self.vocabulary))
 
     @property
     def intrinsic_weight(self) -> float:
@@ -114,47 +65,91 @@ class Method:
         return 0.0
 
     @property
-    def is_built_in(self) -> bool:
-        return type(self).__module__.startswith(f"{__package__}.")
+    def loss_target(self) -> Target | TargetFunction | None:
+        """What `loss` is given: the `method.target` setting, if it is a name, matrix or function.
 
-    @property
-    def choices(self) -> int:
-        """How many options a sampled choice has, such as a gate or a symbol. 0: there is none."""
-        return 0
-
-    @property
-    def discrete_bits(self) -> float | None:
-        """The bits in a deployed message, if it is discrete."""
-        return None if self.vocabulary is None else math.log2(len(self.vocabulary))
-
-    @property
-    def vocabulary(self) -> Float[np.ndarray, "words width"] | None:
-        """Every payload, if they are few. With `choices`, choice k sends word k."""
-        return None
-
-    @property
-    def samples_words(self) -> bool:
-        return self.listens_first and self.choices > 0 and self.vocabulary is not None
+        None stands for the world's first target or, if it has none, the joint reward.
+        """
+        target = getattr(self, "target", None) if overrides(self, "loss") else None
+        is_target = callable(target) or isinstance(target, (str, list, tuple, np.ndarray))
+        return target if is_target else None
 
     def build(self, sizes: Sizes, rng: np.random.Generator) -> Weights:
+        """Make one agent's first weights.
+
+        Args:
+            sizes: The sizes of a thought, an inbox, an observation and so on.
+            rng: The source of all randomness. `heedful.layers.jax_key(rng)` gives a JAX key.
+
+        Returns:
+            A dict of arrays, `heedful.layers` or any Equinox modules, or of lists of them.
+        """
         return {}
 
     def send(self, weights: Weights, thought: Vector, cues: Cues) -> Message:
+        """Make one agent's message. JAX traces it.
+
+        Args:
+            weights: What `build` made, as training has changed it.
+            thought: [model.width] What the agent makes of all that it has seen and heard.
+            cues: What else it has, such as its sampled choice and the round of talk.
+
+        Returns:
+            The message, whose payload has the same length every time.
+        """
         return Message(jnp.zeros(0), sent=False)
 
     def receive(self, weights: Weights, thought: Vector, inbox: Inbox) -> Heard:
+        """Make sense of the messages that reached one agent. JAX traces it.
+
+        Args:
+            weights: What `build` made, as training has changed it.
+            thought: [model.width] The receiver's own.
+            inbox: A row for each of its senders.
+
+        Returns:
+            A vector for the agent's network, and perhaps attention weights for the report.
+        """
         return Heard(jnp.zeros(0))
 
     def loss(self, heard: Heard, target: Bool[Array, "... senders"]) -> Float[Array, "... senders"]:
-        """A loss for each link, for each receiver, or in all. Its mean is added in training."""
+        """Teach attention from a target. Optional: training uses it if a subclass defines it.
+
+        Args:
+            heard: What `receive` gave, with leading axes for steps, rounds and receivers.
+            target: For each row of each inbox, whether the receiver ought to attend to it.
+
+        Returns:
+            A loss for each link, for each receiver, or one in all. Its mean over the links that
+            exist is added to the training loss, and is logged as `target_loss`.
+        """
         raise NotImplementedError
+
+    def losses(self, weights: Weights, batch: Batch) -> dict[str, Array]:
+        """Add losses of the method's own to training, such as a reconstruction. Optional.
+
+        It is called for each agent of the team and each round of talk, and the results are
+        averaged. JAX traces it.
+
+        Args:
+            weights: That agent's.
+            batch: Its observations, thoughts, messages, actions and rewards over some steps.
+
+        Returns:
+            Each loss by the name under which it is logged, already weighted. An array with a
+            first axis of steps is averaged over those on which the agent acted. A single number
+            is taken as it is.
+        """
+        return {}
 
 
 @dataclass(frozen=True)
 class Broadcast(Method):
-    """Sends a learned vector. With no `width`, it sends its thought as it is."""
+    """A base for methods that send a learned vector to everyone, and differ in how they listen."""
 
+    #: The length of a message. With None, an agent sends its thought as it is.
     width: Width | None = 32
+    #: The number of rounds of talk in one step.
     rounds: Rounds = 1
 
     @property
@@ -166,3 +161,27 @@ class Broadcast(Method):
 
     def send(self, weights: Weights, thought: Vector, cues: Cues) -> Message:
         return Message(tanh(weights["say"](thought)) if self.width else thought)
+
+
+def overrides(method: Method, member: str) -> bool:
+    """Whether a method has its own `send`, `loss` or `losses`, in place of the base's."""
+    return getattr(type(method), member) is not getattr(Method, member)
+
+
+def samples_words(method: Method) -> bool:
+    """Whether its messages are words that the agents sample along with their actions."""
+    return method.listens_first and method.choices > 0 and method.vocabulary is not None
+
+
+def built_in(method: MethodClass) -> MethodClass:
+    """Mark one of heedful's own methods, which its tests show to read only what arrives.
+
+    Such a method is spared the vetting, and the masked copy of its inbox. A subclass is not.
+    """
+    _BUILT_IN.add(method)
+    return method
+
+
+def is_built_in(method: Method) -> bool:
+    """Whether its class is marked by `built_in`."""
+    return type(method) in _BUILT_IN

@@ -9,10 +9,14 @@ import numpy as np
 from heedful.layers import Linear, Vector, sigmoid
 from heedful.limits import Weight, Width
 from heedful.methods import Cues, Heard, Inbox, Message, Method, Sizes, Weights
+from heedful.methods.base import built_in
 
 
+@built_in
 @dataclass(frozen=True)
 class DIAL(Method):
+    """Sends bits, which are soft and noisy in training so that gradients pass."""
+
     bits: Width = 8
     noise: Weight = 2.0
     by_sender: bool = True  # false sums the messages, which hides who spoke

@@ -6,12 +6,16 @@ import jax.numpy as jnp
 
 from heedful.layers import Vector
 from heedful.methods import Broadcast, Cues, Heard, Inbox, Message, Weights
+from heedful.methods.base import built_in
 
 SHUT = 0
 
 
+@built_in
 @dataclass(frozen=True)
 class IC3Net(Broadcast):
+    """Hears the mean of the others' messages, each of which its sender can hold back."""
+
     @property
     def choices(self) -> int:
         return 2

@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from heedful.methods import Method
+from heedful.methods.base import built_in
 
 
+@built_in
 @dataclass(frozen=True)
 class Independent(Method):
-    pass
+    """Neither speaks nor hears."""

@@ -7,10 +7,14 @@ import numpy as np
 
 from heedful.layers import Vector
 from heedful.methods import Cues, Heard, Inbox, Message, Method, Weights
+from heedful.methods.base import built_in
 
 
+@built_in
 @dataclass(frozen=True)
 class Signal(Method):
+    """Passes on the signal that the world raises, as one bit."""
+
     needs_signals = True
 
     @property

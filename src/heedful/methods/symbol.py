@@ -10,10 +10,14 @@ from pydantic import Field
 from heedful.layers import Vector
 from heedful.limits import Weight
 from heedful.methods import Cues, Heard, Inbox, Message, Method, Weights
+from heedful.methods.base import built_in
 
 
+@built_in
 @dataclass(frozen=True)
 class Symbol(Method):
+    """Sends one sampled symbol, which is learnt from reward."""
+
     symbols: Annotated[int, Field(ge=2, le=256)] = 2
     manipulation_reward: Weight = 0.0  # for each nat of attention manipulation
 

@@ -8,11 +8,14 @@ import numpy as np
 from heedful.layers import Linear, Vector, tanh
 from heedful.limits import Width
 from heedful.methods import Cues, Heard, Inbox, Message, Method, Sizes, Weights
-from heedful.methods.base import Rounds
+from heedful.methods.base import Rounds, built_in
 
 
+@built_in
 @dataclass(frozen=True)
 class TarMAC(Method):
+    """Attends to messages whose keys match the receiver's query."""
+
     width: Width = 32
     key_width: Width = 16
     rounds: Rounds = 1

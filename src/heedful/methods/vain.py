@@ -9,10 +9,14 @@ import numpy as np
 from heedful.layers import Linear, Vector, tanh
 from heedful.limits import Width
 from heedful.methods import Broadcast, Cues, Heard, Inbox, Message, Sizes, Weights
+from heedful.methods.base import built_in
 
 
+@built_in
 @dataclass(frozen=True)
 class VAIN(Broadcast):
+    """Attends to messages by the distance between their keys and its own."""
+
     key_width: Width = 8
     # Equation 2 of the SAMP paper lacks the minus sign, and so favours the farthest key.
     kernel: Literal["nearest", "farthest"] = "nearest"

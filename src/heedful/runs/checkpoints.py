@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +13,6 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError
 
-from heedful.env.base import Tree
 from heedful.limits import UsageError
 from heedful.runs.files import write_atomically
 from heedful.runs.folder import CHECKPOINT, RunFolder
@@ -20,64 +20,65 @@ from heedful.runs.migrations import FORMAT, checkpoint_from_format_1
 
 log = logging.getLogger(__name__)
 KEPT = 2
+#: How the name of each weight begins.
+WEIGHTS = "brain"
 
 
 class Checkpoint(NamedTuple):
+    """A training's state, as arrays by name."""
+
     arrays: dict[str, np.ndarray]
 
     @property
     def steps(self) -> int:
+        """The steps that had been trained."""
         return int(self.arrays["steps"])
 
     @property
+    def updates(self) -> int:
+        """The updates that had been made."""
+        return int(self.arrays["updates"])
+
+    @property
     def seconds(self) -> float:
-        """Spent on training so far, without compilation."""
+        """The time that had been spent on training, without compilation."""
         return float(self.arrays["seconds"])
 
     @property
-    def is_migrated(self) -> bool:
-        return "format" not in self.arrays
+    def format(self) -> int:
+        """The format that it was stored in."""
+        return int(self.arrays.get("format", 1))
+
+    @property
+    def weights(self) -> dict[str, np.ndarray]:
+        """Those of the arrays that are the team's weights."""
+        return {name: it for name, it in self.arrays.items() if name.startswith(f"{WEIGHTS}.")}
 
     @property
     def digest(self) -> str:
-        """Of the weights."""
-        names = sorted(name for name in self.arrays if name.startswith("brain."))
-        return hashlib.sha256(b"".join(self.arrays[n].tobytes() for n in names)).hexdigest()[:16]
+        """A digest of the weights."""
+        content = b"".join(array.tobytes() for _, array in sorted(self.weights.items()))
+        return hashlib.sha256(content).hexdigest()[:16]
 
-    def weights(self, like: Tree) -> Tree:
-        """The team's, in the structure of `like`, which must have a place for every one."""
-        places = {f"brain.{_name(path)}" for path, _ in jax.tree.leaves_with_path(like)}
-        for name in sorted(self.arrays.keys() - places):
-            if name.startswith("brain."):
-                raise UsageError(
-                    f"The stored team does not fit these settings, which have no place for {name}."
-                )
-        return self.restore(like, "brain.")
-
-    def restore(self, like: Tree, prefix: str = "") -> Tree:
-        """The arrays whose names start with `prefix`, in the structure of `like`."""
-
-        def fill(path: Any, leaf: Any) -> Any:
-            name = prefix + _name(path)
-            array = self.arrays.get(name)
-            if array is not None and _is_key(leaf):
-                return jax.random.wrap_key_data(jax.numpy.asarray(array), dtype=leaf.dtype)
-            if array is None or array.shape != leaf.shape:
-                found = "missing" if array is None else array.shape
-                raise UsageError(
-                    f"The stored team does not fit these settings: {name} is {found}"
-                    f" and would have to be {leaf.shape}."
-                )
-            return array.astype(leaf.dtype, copy=False)
-
-        return jax.tree.map_with_path(fill, like)
+    def array(self, name: str, like: Any) -> Any:
+        """Read one array or random key, which must have the shape of `like`, in its type."""
+        array = self.arrays.get(name)
+        if array is not None and _is_key(like):
+            return jax.random.wrap_key_data(jax.numpy.asarray(array), dtype=like.dtype)
+        if array is None or array.shape != like.shape:
+            found = "missing" if array is None else array.shape
+            raise UsageError(
+                f"The stored team does not fit these settings: {name} is {found}"
+                f" and would have to be {like.shape}."
+            )
+        return array.astype(like.dtype, copy=False)
 
 
-def save(folder: Path, state: Any, seconds: float) -> int:
-    """Gives its size in bytes."""
+def save(folder: Path, state: Mapping[str, Any], seconds: float) -> int:
+    """Store a state's arrays as the newest checkpoint, and give their size in bytes."""
     arrays = {
-        _name(path): np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
-        for path, leaf in jax.tree.leaves_with_path(state)
+        name: np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf, order="C")
+        for name, leaf in state.items()
     } | {"seconds": np.asarray(seconds), "format": np.asarray(FORMAT)}
     arrays["checksum"] = np.asarray(_checksum(arrays), np.uint32)
     folder.mkdir(exist_ok=True)
@@ -90,7 +91,7 @@ def save(folder: Path, state: Any, seconds: float) -> int:
 
 
 def newest(folder: Path) -> Checkpoint | None:
-    """The newest checkpoint that is whole."""
+    """Read the newest checkpoint that is whole, if there is one."""
     for path in reversed(_oldest_first(folder)):
         try:
             arrays = safetensors.numpy.load(path.read_bytes())
@@ -105,6 +106,7 @@ def newest(folder: Path) -> Checkpoint | None:
 
 
 def required(run: RunFolder) -> Checkpoint:
+    """Read a run's newest whole checkpoint, or say what to do if it has none."""
     checkpoint = newest(run.checkpoints)
     if checkpoint is None:
         elsewhere = ", with another --out" if run.result() else ""
@@ -123,10 +125,6 @@ def _checksum(arrays: dict[str, np.ndarray]) -> int:
     for name in sorted(arrays):
         checksum = zlib.crc32(arrays[name].tobytes(), checksum)
     return checksum
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".")
 
 
 def _is_key(leaf: Any) -> bool:

@@ -134,9 +134,7 @@ class Samples(TypedDict):
     raised: Matrix  # those of them on which the message was not all zeros
 
 
-class Audit(TypedDict):
-    """Whether a team's messages matter, and whose. docs/audit.md explains each measure."""
-
+class _Measured(TypedDict):
     agents: list[str]  # every agent's name, in the order of the matrices' rows and columns
     team: list[str]  # the agents that use the channel
     is_silent: bool  # whether the team never sends anything
@@ -153,6 +151,17 @@ class Audit(TypedDict):
     signalling: Signalling | None  # None unless both messages and actions are discrete
     dependence: Dependence  # the score lost without messages
     skipped: dict[str, str]  # the reason for each measure that was left out
+
+
+class Measures(_Measured):
+    """What playing a team shows of its messages, with nothing known of its run."""
+
+    faithfulness: float | None  # which an `Audit` holds under `attention`
+
+
+class Audit(_Measured):
+    """Whether a team's messages matter, and whose. docs/audit.md explains each measure."""
+
     method: str  # the name of the audited method
     trained_steps: int | None  # of the audited weights; None in an audit by release 0.1.0
     code_differs: list[str]  # the parts of the user's code changed since training

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib.metadata import version
@@ -30,7 +30,7 @@ class Fingerprint(BaseModel):
 
     libraries: str
     reading: str = READING
-    #: For the "world", "method" and "target" that are outside code: a digest of each part, by name.
+    #: For a user's "world", "method", "target" and "encoder": a digest of each part, by name.
     code: dict[str, dict[str, str]] = {}
     #: Of the files that settings name, such as a map.
     files: dict[str, str] = {}
@@ -38,7 +38,7 @@ class Fingerprint(BaseModel):
 
     @classmethod
     def of(cls, recipe: Recipe) -> "Fingerprint":
-        """Of the code alone. Take it before anything is made, which may change its variables."""
+        """Digest the code alone. Do so before anything is made, which may change its variables."""
         return cls.of_each([recipe])[0]
 
     @classmethod
@@ -52,8 +52,12 @@ class Fingerprint(BaseModel):
                 known[key] = cls(libraries=libraries(), code=code)
         return [known[key] for key in keys]
 
+    def of_kinds(self, kinds: Collection[str]) -> "Fingerprint":
+        """Keep only the code of these kinds, such as "world"."""
+        return self.model_copy(update={"code": {k: v for k, v in self.code.items() if k in kinds}})
+
     def completed(self, recipe: Recipe, parent: str | None = None) -> "Fingerprint":
-        """With the files that a resolved recipe names, and the digest of its parent's weights."""
+        """Add the files that a resolved recipe names, and the digest of its parent's weights."""
         named = {k: v for k, v in recipe.flat().items() if k.startswith(("world.", "method."))}
         files = {}
         for key, value in named.items():
@@ -63,7 +67,7 @@ class Fingerprint(BaseModel):
         return self.model_copy(update={"files": files, "parent": parent})
 
     def changes(self, other: "Fingerprint", kinds: Iterable[str] | None = None) -> list[str]:
-        """The names of what differs in the user's code, files and parent, as far as both know.
+        """Name what differs in the user's code, files and parent, as far as both know.
 
         With `kinds`, such as ["world"], only what belongs to those.
         """
@@ -86,7 +90,7 @@ class Fingerprint(BaseModel):
 
 @cache
 def libraries() -> str:
-    """A digest of all that decides heedful's own results: its source, and the packages under it."""
+    """Digest all that decides heedful's own results: its source, and the packages under it."""
     home = Path(__file__).parents[1]
     files = [
         file
@@ -98,12 +102,13 @@ def libraries() -> str:
 
 @cache
 def packages() -> dict[str, str]:
+    """Give the version of each package that decides results."""
     return {name: version(name) for name in PACKAGES}
 
 
 @contextmanager
 def running(*recipes: Recipe) -> Iterator[None]:
-    """Around any use of a user's code. What that does to its own variables is not an edit."""
+    """Wrap any use of a user's code, since what that does to its own variables is not an edit."""
     code = [factory for recipe in recipes for factory in recipe.outside_code().values()]
     before = [OwnCode(factory).digests for factory in code]
     try:
@@ -116,7 +121,7 @@ def running(*recipes: Recipe) -> Iterator[None]:
 
 
 def sources_of(recipe: Recipe) -> dict[str, str]:
-    """A digest of each of the user's files that another process would read anew, by its path."""
+    """Digest each of the user's files that another process would read anew, by its path."""
     modules = {m for factory in recipe.outside_code().values() for m in OwnCode(factory).modules}
     files = [getattr(m, "__file__", None) for m in modules if m.__name__ != "__main__"]
     return {file: digest_of_source(Path(file)) for file in files if file}

@@ -131,6 +131,12 @@ class RunFolder:
         """Store the evaluation at the end of training, which marks the run as finished."""
         write_json(self.result_file, result)
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether the run has a result, and no callback stopped it short of its steps."""
+        result = self.result()
+        return result is not None and not result.get("stopped_early")
+
     def final_result(self) -> Result | None:
         """Read the result that a report may count. It is None if the run has failed since."""
         return None if self.failure() else self.result()

@@ -15,10 +15,29 @@ from heedful.limits import LONGEST_OUTSIDE_EPISODE
 FORMAT = 3
 Json = dict[str, Any]
 Migration = Callable[[Json], Json]
+#: In Adam's flat moments of formats 1 and 2, the order of the words in the weights' names.
+FLAT_ORDER = (
+    *(
+        "first",
+        "names",
+        "encoder",
+        "recall",
+        "method",
+        "reader",
+        "memory",
+        "final",
+        "heads",
+        "head",
+    ),
+    *("goal_layer", "goal_head", "critic", "scaling", "branch", "own", "other", "resize", "cell"),
+    *("from_input", "from_state", "gates", "layers", "weight", "bias"),
+    *("scale", "mean", "variance", "count"),
+)
 RENAMED = re.compile(r"\btrain\.(final_learning_rate|final_entropy_weight)\b")
 
 
 def run_from_format_1(old: Json) -> Json:
+    """Bring a run's record from format 1 to format 2."""
     flat = {
         f"{section}.{name}": value
         for section, values in old["settings"].items()
@@ -28,7 +47,7 @@ def run_from_format_1(old: Json) -> Json:
     new["rounds"] = old["settings"]["method"].get("rounds", 1)
     new["earlier_steps"] = None if flat.get("train.start_from") else 0
     layout = old.get("interface")
-    # An outside environment had this cue wherever its masks came from.
+    # An outside environment had this key wherever its masks came from.
     if layout and old["spec"]["max_steps"] == LONGEST_OUTSIDE_EPISODE:
         unmasked = [MASK not in dict(role["observation"]["parts"]) for role in layout["roles"]]
         told = zip(layout["agents"], layout["role_of"], strict=True)
@@ -39,17 +58,43 @@ def run_from_format_1(old: Json) -> Json:
 
 
 def run_from_format_2(old: Json) -> Json:
-    new = {key: value for key, value in old.items() if key != "interface"}
+    """Add what a record of format 2 left to be known from the method's name."""
+    new = _with_dense_encoder({key: value for key, value in old.items() if key != "interface"})
+    new["is_silent_control"] = old["method"] == "il"
     if layout := old.get("interface"):
         new["agent_layout"] = layout | {"info_keys": layout.get("cues", [])}
     return new
 
 
 def comparison_from_format_2(old: Json) -> Json:
-    return old
+    """Bring the plan of each row up from format 2."""
+    return old | {"plan": [*map(_with_dense_encoder, old["plan"])]}
+
+
+def state_from_format_2(old: dict[str, np.ndarray], wanted: Json) -> dict[str, np.ndarray]:
+    """Cut Adam's flat moments up by weight, and fill in what a checkpoint of format 2 lacked.
+
+    Args:
+        old: Its arrays.
+        wanted: The shape and type of each array of the present state, by name. A method's own
+            weights must be in the order of their tree.
+    """
+    new = dict(old)
+    weights = sorted((name for name in wanted if name.startswith("brain.")), key=_flat_place)
+    ends = np.cumsum([wanted[name].size for name in weights])
+    for moment, flat in old.items():
+        if re.fullmatch(r"optimiser[.\d]+(mu|nu)", moment):
+            for name, piece in zip(weights, np.split(flat, ends[:-1]), strict=True):
+                new[moment + name.removeprefix("brain")] = piece.reshape(wanted[name].shape)
+    # No method read positions then. And Muon chose a method's matrices by name, not by type.
+    for name in wanted.keys() - new.keys():
+        if name == "play.now.positions" or re.match(r"optimiser\..*\.(mu|nu)\.method\.", name):
+            new[name] = np.zeros(wanted[name].shape)
+    return new
 
 
 def comparison_from_format_1(old: Json) -> Json:
+    """Bring a comparison's record from format 1 to format 2."""
     plan = []
     for folder in old["plan"]["rows"]:
         own = {
@@ -66,6 +111,7 @@ def comparison_from_format_1(old: Json) -> Json:
 
 
 def checkpoint_from_format_1(old: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Bring a checkpoint's arrays from format 1 to format 2."""
     new = {
         re.sub(r"^play\.totals\.(?!score$)", "play.totals.metrics.", name): array
         for name, array in old.items()
@@ -81,6 +127,18 @@ def checkpoint_from_format_1(old: dict[str, np.ndarray]) -> dict[str, np.ndarray
         deviation = np.sqrt(variance) + 1e-4 * np.abs(new["brain.scaling.scale.mean"])
         new["brain.scaling.scale.variance"] = np.where(variance > 0, deviation**2, 0)
     return new
+
+
+def _with_dense_encoder(origin: Json) -> Json:
+    settings = origin["settings"]
+    return origin | {"settings": settings | {"model": settings["model"] | {"encoder": "dense"}}}
+
+
+def _flat_place(weight: str) -> list[int]:
+    words = weight.split(".")[1:]
+    if words[0] == "method":
+        words = words[:1]
+    return [int(word) if word.isdecimal() else FLAT_ORDER.index(word) for word in words]
 
 
 def _origin(flat: Json, command: str | None) -> Json:

@@ -31,12 +31,13 @@ class Origin(BaseModel):
 
     @classmethod
     def of(cls, recipe: Recipe, fingerprint: Fingerprint | None) -> "Origin":
+        """Take down a recipe and its fingerprint."""
         fields = {name: getattr(recipe, name) for name in cls.model_fields if hasattr(recipe, name)}
         return cls(**fields, fingerprint=fingerprint)
 
     @property
     def recipe(self) -> Recipe:
-        """It may run no outside code."""
+        """The recipe, which is not allowed to run any outside code."""
         named = self.world, self.method, self.seed, self.settings
         return Recipe(*named, preset=self.preset, given=self.given)
 
@@ -53,13 +54,15 @@ class Origin(BaseModel):
 
 
 class Record(Origin):
-    """A run's."""
+    """What `run.json` holds."""
 
     format: int
     world_version: int | str
     spec: dict[str, Any]
     agent_layout: AgentLayout | None = None
     rounds: int
+    #: Whether it learns without ever speaking, and so shows what talking gains.
+    is_silent_control: bool
     #: The steps that went into the weights of `train.start_from`. None if that is not known.
     earlier_steps: int | None = 0
     packages: dict[str, str]
@@ -67,6 +70,8 @@ class Record(Origin):
 
 
 class ComparisonRow(BaseModel):
+    """One method under one choice of settings, with the folder of each seed."""
+
     method: str
     label: str | None = None
     settings: dict[str, Any]  # those that are varied
@@ -74,6 +79,8 @@ class ComparisonRow(BaseModel):
 
 
 class ComparisonRecord(BaseModel):
+    """What `comparison.json` holds."""
+
     format: int
     world: str
     seeds: list[int]
@@ -83,6 +90,7 @@ class ComparisonRecord(BaseModel):
 
 
 def read(file: Path, kind: type[Stored], migrations: Sequence[Migration]) -> Stored:
+    """Read a record of any format, through the `migrations` from its own to the present one."""
     content = read_json(file)
     stated = content.get("format") if isinstance(content, dict) else None
     if isinstance(stated, int) and stated > FORMAT:

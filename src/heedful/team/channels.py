@@ -1,49 +1,72 @@
-"""The only path between agents. A link's faults and the audit's interventions are all channels."""
+"""The only path between agents. A link's impairments and an audit's interventions are channels."""
 
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from heedful.config.settings import ChannelSettings
-from heedful.env.base import AnyArray, select
+from heedful.env.arrays import select
 from heedful.methods import Message
-
-Edges = Bool[AnyArray, "receivers senders"]
+from heedful.team.senders import Links, Senders
 
 
 class Packets(NamedTuple):
-    """One round of messages. `message` gains a receiver axis only if a channel needs one."""
+    """One round of messages in one world, on their way."""
 
+    #: One for each sender, which all its links share.
     message: Message
-    links: Edges
+    #: Which links are up, whether or not anything is sent on them.
+    links: Links
+    senders: Senders = Senders()
+    #: What an intervention has made of single links. Each stands in for `message`, if it is given.
+    link_payloads: Float[Array, "receivers places width"] | None = None
+    link_sent: Links | None = None
 
     @property
-    def arrived(self) -> Edges:
-        sent = self.message.sent
-        return self.links & (sent if sent.ndim == self.links.ndim else sent[..., None, :])
+    def payloads(self) -> Float[Array, "#receivers places width"]:
+        """The payload on each link, whether or not it arrives."""
+        if self.link_payloads is not None:
+            return self.link_payloads
+        return self.senders.gather(self.message.payload)
+
+    @property
+    def sent(self) -> Bool[Array, "#receivers places"]:
+        """Whether a message was sent on each link."""
+        if self.link_sent is not None:
+            return self.link_sent
+        sent = self.senders.gather(self.message.sent)
+        return sent if self.message.to is None else sent & self.senders.pick(self.message.to.T)
+
+    @property
+    def arrived(self) -> Links:
+        """Whether a message gets through on each link."""
+        return self.links & self.sent
 
 
 class Conditions(NamedTuple):
+    """What a channel may know of the step."""
+
     fresh: Bool[Array, " agents"]  # slots whose agent is new
-    distances: Float[Array, "agents agents"] | None
+    distances: Float[Array, "receivers places"] | None
     round: int
     key: PRNGKeyArray
 
 
 class Channel(eqx.Module):
-    """Passes packets on, perhaps changed. `held` is what it keeps from one step to the next."""
+    """Passes packets on, perhaps changed. Most define only `change`."""
 
     def start(self, silence: Packets) -> Any:
+        """Give what it holds as an episode begins, if it holds anything from step to step."""
         return None
 
     def __call__(self, packets: Packets, held: Any, now: Conditions) -> tuple[Packets, Any]:
         return self.change(packets, now), held
 
     def change(self, packets: Packets, now: Conditions) -> Packets:
+        """Give the packets as they leave it."""
         return packets
 
 
@@ -77,6 +100,7 @@ class Quantise(Channel):
         return packets._replace(message=packets.message._replace(payload=payload))
 
     def rounded(self, payload: Array) -> Array:
+        """Round a payload of any shape."""
         value, gaps = payload.clip(-1, 1), 2**self.bits - 1
         level = jnp.round((value + 1) / 2 * gaps) / gaps * 2 - 1
         return jax.lax.stop_gradient(level) + (value - jax.lax.stop_gradient(value))
@@ -94,7 +118,10 @@ class Noise(Channel):
 
 
 class Delay(Channel):
-    """Delivers `steps` late. What is in flight to or from a slot is lost when it changes hands."""
+    """Delivers `steps` late, to those who could hear the sender as it spoke.
+
+    What is in flight to or from a slot is lost when the slot changes hands.
+    """
 
     steps: int = eqx.field(static=True)
 
@@ -102,36 +129,41 @@ class Delay(Channel):
         return jax.tree.map(lambda x: jnp.stack([x] * self.steps), silence)
 
     def __call__(self, packets: Packets, held: Packets, now: Conditions) -> tuple[Packets, Packets]:
-        stale = now.fresh[:, None] | now.fresh[None]
-        held = held._replace(links=held.links & ~stale[None])
+        def surviving(queued: Packets) -> Links:
+            return queued.links & ~(now.fresh[:, None] | queued.senders.gather(now.fresh))
+
+        held = held._replace(links=jax.vmap(surviving)(held))
         queue = jax.tree.map(lambda old, new: jnp.concatenate([old[1:], new[None]]), held, packets)
         return jax.tree.map(lambda old: old[0], held), queue
 
 
 class Mute(Channel):
-    """As if the sender had kept silent to the receiver. The link itself stays."""
+    """As if some senders had kept silent, to everyone or on some links. The links stay up."""
 
-    edges: Edges
+    where: Bool[Array, " agents"] | Links
 
     def change(self, packets: Packets, now: Conditions) -> Packets:
-        sent = jnp.atleast_2d(packets.message.sent) & ~self.edges
-        return packets._replace(message=packets.message._replace(sent=sent))
+        muted = packets.senders.gather(self.where) if self.where.ndim == 1 else self.where
+        return packets._replace(link_sent=packets.sent & ~muted)
 
 
 class Replace(Channel):
-    """Delivers other messages, one for each round and sender, in place of the real ones."""
+    """Delivers other messages in place of some senders' own, to everyone or on some links."""
 
-    where: Bool[Array, " senders"] | Edges
-    messages: Message
+    where: Bool[Array, " agents"] | Links
+    messages: Message  # [rounds, agents]
 
     def change(self, packets: Packets, now: Conditions) -> Packets:
         real = packets.message
-        pairs = [(self.messages.payload, real.payload), (self.messages.sent, real.sent)]
-        to_all = np.s_[None] if self.where.ndim == 2 else np.s_[...]  # gives receivers an axis
-        payload, sent = (
-            select(self.where, new[now.round][to_all], own[to_all]) for new, own in pairs
+        new = jax.tree.map(lambda by_round: by_round[now.round], self.messages)
+        other = Message(new.payload, new.sent, real.odds, real.to if new.to is None else new.to)
+        if self.where.ndim == 1:
+            return packets._replace(message=select(self.where, other, real))
+        changed = Packets(other, packets.links, packets.senders)
+        return packets._replace(
+            link_payloads=select(self.where, changed.payloads, packets.payloads),
+            link_sent=select(self.where, changed.sent, packets.sent),
         )
-        return packets._replace(message=real._replace(payload=payload, sent=sent))
 
 
 class Chain(Channel):
@@ -145,10 +177,10 @@ class Chain(Channel):
         return packets
 
 
-def faults(settings: ChannelSettings, discrete: bool) -> tuple[Channel, ...]:
-    """The link that the settings describe, in the order in which a message meets its parts."""
+def impairments(settings: ChannelSettings, is_discrete: bool) -> tuple[Channel, ...]:
+    """Make the link that the settings describe, in the order in which a message meets its parts."""
     channels: list[Channel] = []
-    if settings.bits and not discrete:  # each value of a discrete message is one bit already
+    if settings.bits and not is_discrete:  # each value of a discrete message is one bit already
         channels.append(Quantise(settings.bits))
     if settings.noise:
         channels.append(Noise(settings.noise))

@@ -6,16 +6,17 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from heedful.env.base import AnyArray
+from heedful.env.arrays import AnyArray
 from heedful.methods import Message
 from heedful.team.channels import Replace
-from heedful.team.network import AgentNetwork
+from heedful.team.network import Params
+from heedful.team.senders import Links
 from heedful.team.step import Team
 from heedful.team.types import Mode, TeamInput, TeamOutput, TeamState
 
-PerEdge = Float[AnyArray, "... receivers senders"]
+ByLink = Float[AnyArray, "... receivers places"]
 TINY = 1e-30
 
 
@@ -23,25 +24,27 @@ class Alternatives(NamedTuple):
     """Other messages for each sender, and how often it sends each."""
 
     messages: Message  # [alternatives, rounds, senders]
-    frequency: Float[AnyArray, "alternatives senders"]  # what it lacks of 1 is the real message's
+    #: The real message's weight is 1 minus the sum of these.
+    frequency: Float[AnyArray, "alternatives senders"]
 
     @classmethod
     def words(cls, vocabulary: AnyArray, frequency: AnyArray, rounds: int) -> "Alternatives":
+        """Make every word of a vocabulary an alternative, for every sender and round."""
         shape = (len(vocabulary), rounds, frequency.shape[1])
         payload = jnp.broadcast_to(vocabulary[:, None, None], (*shape, vocabulary.shape[1]))
         return cls(Message(payload, jnp.ones(shape, bool)), frequency)
 
 
 class Effects(NamedTuple):
-    """Divergences in nats. Each is 0 on the edges where its mask is false."""
+    """What each link's message changed. Divergences are in nats, and 0 off their masks."""
 
-    linked: Bool[AnyArray, "... receivers senders"]
-    influence: PerEdge
-    raised: Bool[AnyArray, "... receivers senders"]  # a message arrived, and it had an alternative
-    manipulation: PerEdge
+    linked: Links
+    influence: ByLink
+    raised: Links  # a message arrived, and it had an alternative
+    manipulation: ByLink
     #: The receiver's chance of the sender's own goal, with the message and with the others.
-    goal_with: PerEdge
-    goal_without: PerEdge
+    goal_with: ByLink
+    goal_without: ByLink
 
 
 def has_words(team: Team) -> bool:
@@ -50,67 +53,80 @@ def has_words(team: Team) -> bool:
 
 
 def count_words(vocabulary: AnyArray, said: Message) -> Float[Array, "words senders"]:
-    """How often each sender sent each word, over all leading axes."""
-    is_word = (
-        said.payload[..., None, :] == jnp.expand_dims(vocabulary, range(said.sent.ndim))
-    ).all(-1)
+    """Count how often each sender sent each word, over all leading axes."""
+    words = jnp.expand_dims(vocabulary, range(said.sent.ndim))
+    is_word = (said.payload[..., None, :] == words).all(-1)
     return (is_word & said.sent[..., None]).reshape(-1, *is_word.shape[-2:]).sum(0, dtype=float).T
 
 
-def on_each_edge(
+def on_each_link(
     team: Team, step: Callable[..., Any], messages: Message, watch: Callable[[TeamOutput], Any]
 ) -> Any:
-    """What `watch` makes of a `step` with each other message, as [sender, message, receiver]."""
+    """Play a step again for each other message on each link, with only that one link changed.
+
+    Args:
+        team: The team that plays it.
+        step: `Team.step`, with all but its `intervention` given.
+        messages: [alternatives, rounds, senders].
+        watch: Gives a tree of arrays with a first axis of agents.
+
+    Returns:
+        What `watch` gives for each link's receiver, as [places, alternatives, receivers].
+    """
+    agents, places = team.spec.agents, team.sizes.senders
 
     @partial(jax.vmap, in_axes=(None, 0))
     def suppose(where: Array, messages: Message) -> Any:
         return watch(step(intervention=Replace(where, messages))[1])
 
-    def for_sender(sender: Array) -> Any:
+    def for_place(place: Array) -> Any:
         if team.method.exchanges == 1:  # nobody can pass it on, so all receivers are tried at once
-            return suppose(sender, messages)
+            is_one_sender = team.layout.list_length is None
+            return suppose(place if is_one_sender else jnp.tile(place, (agents, 1)), messages)
 
         def for_receiver(index: Array) -> Any:
-            edge = jnp.outer(jnp.arange(len(sender)) == index, sender)
-            return jax.tree.map(lambda x: x[:, index], suppose(edge, messages))
+            link = jnp.outer(jnp.arange(agents) == index, place)
+            return jax.tree.map(lambda x: x[:, index], suppose(link, messages))
 
-        each = jax.lax.map(for_receiver, jnp.arange(len(sender)))
+        each = jax.lax.map(for_receiver, jnp.arange(agents))
         return jax.tree.map(lambda x: x.swapaxes(0, 1), each)
 
-    return jax.lax.map(for_sender, jnp.eye(team.spec.agents, dtype=bool))
+    return jax.lax.map(for_place, jnp.eye(places, dtype=bool))
 
 
 def effects(
     team: Team,
-    brain: AgentNetwork,
-    carry: TeamState,
-    view: TeamInput,
+    params: Params,
+    state: TeamState,
+    inputs: TeamInput,
     key: PRNGKeyArray,
     mode: Mode,
     alternatives: Alternatives,
 ) -> tuple[Effects, TeamOutput]:
-    """Influence is KL(pi(.|s) || sum_s' p(s') pi(.|s')), after Jaques et al. (2019).
+    """Measure what each link's message changes in one step, and give the real step too.
 
-    Attention manipulation (Corcoll et al., 2019) leaves the real message s out of the mixture,
-    and weights the rest by the sender's odds or, where the sender is sure, by their frequency.
+    Influence is KL(pi(.|s) || sum_s' p(s') pi(.|s')), after Jaques et al. (2019). Attention
+    manipulation (Corcoll et al., 2019) leaves the real message s out of the mixture, and weights
+    the rest by the sender's odds or, where the sender is sure, by their frequency.
     """
-    features = team.perceive(brain, view)
-    real = team.step(brain, carry, view, key, mode, features=features)[1]
+    features = team.encode(params, inputs, key, mode)
+    step = partial(team.step, params, state, inputs, key, mode, features=features)
+    real = step()[1]
+    senders, said = real.senders, real.talk.packets.message
 
-    def beliefs(outcome: TeamOutput) -> tuple[Array, Array]:
-        goals = outcome.goal_logits
+    def beliefs(output: TeamOutput) -> tuple[Array, Array]:
+        goals = output.heads.goal
         chances = jax.nn.softmax(goals) if goals.size else jnp.ones((len(goals), 1))
-        return outcome.policy.beside(real.policy, jax.random.fold_in(key, 0)), chances
+        return output.policy.on_shared_points(real.policy, jax.random.fold_in(key, 0)), chances
 
-    step = partial(team.step, brain, carry, view, key, mode, features=features)
-    actions, goals = on_each_edge(team, step, alternatives.messages, beliefs)
+    actions, goals = on_each_link(team, step, alternatives.messages, beliefs)
     real_actions, real_goals = beliefs(real)
 
     def mix(weights: Array, probs: Array, real_probs: Array) -> Array:
-        """[receiver, sender, option]"""
-        rest = 1 - weights.sum(0)[None, :, None]
+        """[receivers, places, options], from weights of [alternatives, senders]."""
+        rest = senders.gather(1 - weights.sum(0))[..., None]
         own = jnp.where(rest > 1e-5, rest, 0) * real_probs[:, None]
-        mixture = own + jnp.einsum("ks,skro->rso", weights, probs)
+        mixture = own + jnp.einsum("rpk,pkro->rpo", senders.gather(weights.T), probs)
         is_deaf = (probs == real_probs[None, None]).all((1, 3)).T  # so rounding cannot hide a 0
         return jnp.where(is_deaf[..., None], real_probs[:, None], mixture)
 
@@ -118,11 +134,11 @@ def effects(
         own, other = (jnp.log(jnp.maximum(p, TINY)) for p in (real_actions[:, None], mixture))
         return (real_actions[:, None] * (own - other)).sum(-1)
 
-    others = _weights_of_others(real.packets.message, alternatives)
-    linked = real.packets.links.any(0) & view.alive[:, None]
-    is_raised = real.packets.message.payload.any((0, 2)) & (others.sum(0) > 0)
-    raised = linked & real.packets.arrived.any(0) & is_raised[None]
-    senders_goal = jax.nn.one_hot(real_goals.argmax(-1), real_goals.shape[-1])[None]
+    others = _weights_of_others(said, alternatives)
+    linked = real.talk.packets.links.any(0) & inputs.alive[:, None]
+    is_raised = said.payload.any((0, 2)) & (others.sum(0) > 0)
+    raised = linked & real.talk.arrived.any(0) & senders.gather(is_raised)
+    senders_goal = senders.gather(jax.nn.one_hot(real_goals.argmax(-1), real_goals.shape[-1]))
     return Effects(
         linked=linked,
         influence=linked * divergence(mix(alternatives.frequency, actions, real_actions)),
@@ -135,9 +151,8 @@ def effects(
 
 def _weights_of_others(real: Message, alternatives: Alternatives) -> Float[Array, "others senders"]:
     other = alternatives.messages
-    differs = (other.payload != real.payload[None]).any((1, 3)) | (
-        other.sent != real.sent[None]
-    ).any(1)
+    says_else = (other.payload != real.payload[None]).any((1, 3))
+    differs = says_else | (other.sent != real.sent[None]).any(1)
     # A word that the sender has never used is still an alternative, if there is no other.
     weights = alternatives.frequency + 1e-12
     if real.odds is not None and len(weights) == real.odds.shape[-1]:

@@ -23,33 +23,39 @@ def _total(values: Array) -> Array:
 
 
 class Categorical(NamedTuple):
+    """A distribution over one discrete choice."""
+
     log_probs: Float[Array, "... options"]
 
     @classmethod
     def of(cls, logits: Array, legal: Bool[Array, "... options"] | None = None) -> "Categorical":
+        """Make one from a network's outputs, with no chance for an option that is not `legal`."""
         return cls(
             jax.nn.log_softmax(logits if legal is None else jnp.where(legal, logits, ILLEGAL))
         )
 
     @property
     def probs(self) -> Float[Array, "... options"]:
+        """The chance of each option."""
         return jnp.exp(self.log_probs)
 
     @property
-    def outline(self) -> Float[Array, "... values"]:
-        """What a person would look at."""
+    def parameters(self) -> Float[Array, "... values"]:
+        """The chances, as a replay's bars and an export's `policy` show them."""
         return self.probs
 
-    def sample(self, draws: Float[Array, "... 1"], blindly: bool = False) -> Int[Array, "..."]:
-        """By the inverse CDF, which takes one random number and not one for each option."""
-        probs = (self.log_probs > ILLEGAL / 2).astype(float) if blindly else self.probs
+    def sample(self, draws: Float[Array, "... 1"], uniformly: bool = False) -> Int[Array, "..."]:
+        """Sample by the inverse CDF, from one uniform draw. If `uniformly`, ignore the odds."""
+        probs = (self.log_probs > ILLEGAL / 2).astype(float) if uniformly else self.probs
         cumulative = probs.cumsum(-1)
         return ((cumulative > draws * cumulative[..., -1:]) & (probs > 0)).argmax(-1)
 
     def mode(self) -> Int[Array, "..."]:
+        """Give the likeliest option."""
         return self.log_probs.argmax(-1)
 
     def log_prob(self, option: Int[Array, "..."]) -> Float[Array, "..."]:
+        """Give the log of an option's chance."""
         return _total(
             jnp.where(
                 jax.nn.one_hot(option, self.log_probs.shape[-1], dtype=bool), self.log_probs, 0
@@ -57,14 +63,16 @@ class Categorical(NamedTuple):
         )
 
     def entropy(self) -> Float[Array, "..."]:
+        """Give the entropy, in nats."""
         return -_total(self.probs * self.log_probs)
 
     def kl(self, other: "Categorical") -> Float[Array, "..."]:
+        """Give KL(self || other), in nats."""
         own, others = (jnp.maximum(side.log_probs, SMALLEST_LOG_PROB) for side in (self, other))
         return (self.probs * (own - others)).sum(-1)
 
-    def beside(self, real: Any, key: PRNGKeyArray) -> Float[Array, "... points"]:
-        """Chances on points shared with `real`, so that distributions can be mixed."""
+    def on_shared_points(self, real: Any, key: PRNGKeyArray) -> Float[Array, "... points"]:
+        """Give its chances on points shared with `real`, so that distributions can be mixed."""
         return self.probs
 
 
@@ -78,6 +86,7 @@ class Compound(NamedTuple):
 
     @classmethod
     def of(cls, outputs: Array, legal: Array | None, picks: int, options: int) -> "Compound":
+        """Make one from a network's outputs: the picks' logits, then means, then spreads."""
         count = picks * options
         mean, spread = jnp.split(outputs[..., count:], 2, axis=-1)
         if legal is None:
@@ -89,40 +98,47 @@ class Compound(NamedTuple):
         return cls(discrete, mean, log_deviation, legal[..., count:])
 
     @property
-    def outline(self) -> Float[Array, "... values"]:
+    def parameters(self) -> Float[Array, "... values"]:
+        """The chance of each option of each pick, and then the mean of each control."""
         if self.picks is None:
             return self.mean
         return jnp.concatenate([self.picks.probs.reshape(*self.mean.shape[:-1], -1), self.mean], -1)
 
-    def sample(self, draws: Float[Array, "... draws"], blindly: bool = False) -> Array:
-        """Takes one draw for each pick, and two for each control (Box and Muller, 1958)."""
+    def sample(self, draws: Float[Array, "... draws"], uniformly: bool = False) -> Array:
+        """Sample from a uniform draw for each pick, and two for each control (by Box-Muller)."""
         radius, angle = jnp.split(draws[..., self._count :], 2, axis=-1)
         normal = jnp.sqrt(-2 * jnp.log(1 - radius)) * jnp.cos(2 * math.pi * angle)
-        controls = 2 * angle - 1 if blindly else self.mean + jnp.exp(self.log_deviation) * normal
-        picked = self.picks and self.picks.sample(draws[..., : self._count, None], blindly)
+        controls = 2 * angle - 1 if uniformly else self.mean + jnp.exp(self.log_deviation) * normal
+        pick_draws = draws[..., : self._count, None]
+        picked = self.picks.sample(pick_draws, uniformly) if self.picks else None
         return self._joined(picked, controls)
 
     def mode(self) -> Array:
-        return self._joined(self.picks and self.picks.mode(), self.mean)
+        """Give the likeliest action."""
+        return self._joined(self.picks.mode() if self.picks else None, self.mean)
 
     def log_prob(self, action: Array) -> Float[Array, "..."]:
+        """Give the log density of an action as it was sampled, before any clipping."""
         standard = (action[..., self._count :] - self.mean) * jnp.exp(-self.log_deviation)
         density = -(standard**2) / 2 - self.log_deviation - math.log(2 * math.pi) / 2
         picked = action[..., : self._count].astype(int)
-        return self._total(self.picks and self.picks.log_prob(picked), density)
+        return self._total(self.picks.log_prob(picked) if self.picks else None, density)
 
     def entropy(self) -> Float[Array, "..."]:
+        """Give the entropy, in nats."""
         gaussian = self.log_deviation + math.log(2 * math.pi * math.e) / 2
-        return self._total(self.picks and self.picks.entropy(), gaussian)
+        return self._total(self.picks.entropy() if self.picks else None, gaussian)
 
     def kl(self, other: "Compound") -> Float[Array, "..."]:
+        """Give KL(self || other), in nats."""
         narrowing = self.log_deviation - other.log_deviation
         shift = (self.mean - other.mean) * jnp.exp(-other.log_deviation)
         gaussian = (jnp.exp(2 * narrowing) + shift**2 - 1) / 2 - narrowing
-        return self._total(self.picks and other.picks and self.picks.kl(other.picks), gaussian)
+        discrete = self.picks.kl(other.picks) if self.picks and other.picks else None
+        return self._total(discrete, gaussian)
 
-    def beside(self, real: Any, key: PRNGKeyArray) -> Float[Array, "... points"]:
-        """A mixture has no closed divergence, so the points are samples of `real`, reweighted."""
+    def on_shared_points(self, real: Any, key: PRNGKeyArray) -> Float[Array, "... points"]:
+        """Give its weights on samples of `real`, since a mixture has no closed divergence."""
 
         def ratio(draws: Array) -> Array:
             point = real.sample(draws)

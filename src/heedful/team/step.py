@@ -1,326 +1,313 @@
-"""The one step of a whole team, which training, evaluation and the audit all share."""
+"""The one step of a whole team, which training, evaluation, the audit and the export all share."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
-from operator import itemgetter
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from heedful.config.settings import ChannelSettings, ModelSettings
-from heedful.env.base import Spec, default_key, select
-from heedful.methods import Cues, Heard, Inbox, Message, Method, Sizes
-from heedful.team.channels import Channel, Conditions, Packets, Quantise, faults
+from heedful.env.arrays import default_key, select
+from heedful.env.timestep import TimeStep
+from heedful.layers import Vector
+from heedful.methods import Cues, Heard, Inbox, Message
+from heedful.methods.base import samples_words
+from heedful.team import constants, delivery
+from heedful.team.channels import Channel, Conditions
 from heedful.team.distributions import Categorical, Compound, Distribution
-from heedful.team.network import AgentNetwork, Features
+from heedful.team.encoding import padded
+from heedful.team.network import AgentNetwork, Params
+from heedful.team.senders import Senders
+from heedful.team.shape import TeamShape
 from heedful.team.types import (
     AgentState,
     Decision,
+    Exploration,
+    Features,
     Mode,
     SamplingNoise,
+    Speech,
+    Talk,
     TeamInput,
     TeamOutput,
     TeamState,
 )
 
+ENCODER_KEY = 2**31 - 1  # folded into a step's key, and far from the indices that split it
+
 
 @dataclass(frozen=True)
-class Team:
-    """A team's shape, with any other agents that learn beside it.
+class Team(TeamShape):
+    """A team's behaviour, as pure functions of its `Params`, in one world."""
 
-    Its weights have an axis of agents unless the agents share them, and an axis of two sides if
-    they do but are not all `members`.
-    """
-
-    spec: Spec
-    method: Method
-    model: ModelSettings
-    channel: ChannelSettings
-    #: Which agents use the channel and make the score. None if all do.
-    members: tuple[bool, ...] | None = None
-
-    @cached_property
-    def is_member(self) -> np.ndarray:
-        return np.array(self.members or [True] * self.spec.agents)
-
-    @cached_property
-    def sides(self) -> np.ndarray:
-        """[sides, agents]: who is in the team and then, if there are any, who is not."""
-        return np.stack([self.is_member, ~self.is_member][: 2 if self.members else 1])
-
-    @property
-    def has_weights_by_side(self) -> bool:
-        return self.model.shared and self.members is not None
-
-    @property
-    def lag(self) -> int:
-        """The steps from the thought behind a message to the action that it can first change."""
-        return self.channel.delay + (self.method.listens_first and self.method.exchanges == 1)
-
-    def build(self, seed: int) -> AgentNetwork:
-        rng = np.random.default_rng(seed)
-
-        def one() -> AgentNetwork:
-            weights = self.method.build(Sizes(self.model.width, self.spec.agents), rng)
-            return AgentNetwork(
-                self.spec, self.model, weights, self.widths[1], self.method.choices, rng
+    def inputs(self, now: TimeStep) -> TeamInput:
+        """Take from a time step what the team may use, with all that is by link put in lists."""
+        senders = Senders.of(now.senders)
+        links = None if now.links is None else senders.pick(now.links)
+        if now.leaving is not None:  # it listens once more, for its value, but has left the talk
+            stays = jnp.broadcast_to(
+                senders.gather(~now.leaving), (len(now.alive), self.sizes.senders)
             )
+            links = stays if links is None else links & stays
+        offsets = None if now.positions is None else senders.displacements(now.positions)
+        distances = None if now.distances is None else senders.pick(now.distances)
+        if distances is None and offsets is not None:
+            distances = jnp.linalg.norm(offsets, axis=-1)
+        return TeamInput(
+            observation=now.observation,
+            alive=now.alive,
+            fresh=now.joined | ~now.alive,
+            action_mask=now.action_mask,
+            senders=senders._replace(offsets=offsets if self.method.needs_offsets else None),
+            links=links,
+            distances=None if self.channel.range is None else distances,
+            signals=now.signals,
+        )
 
-        if self.model.shared and self.members is None:
-            return one()
-        copies = len(self.sides) if self.model.shared else self.spec.agents
-        return jax.tree.map(lambda *each: np.stack(each), *(one() for _ in range(copies)))
-
-    @cached_property
-    def widths(self) -> tuple[int, int]:
-        """Of a payload, and of what a receiver makes of its inbox."""
-        agents = self.spec.agents
-        weights = self.method.build(Sizes(self.model.width, agents), np.random.default_rng(0))
-
-        def exchange() -> tuple[Array, Array]:
-            thought = jnp.zeros(self.model.width)
-            cues = Cues(jnp.int32(0), jnp.bool_(False), jax.random.key(0), training=False)
-            payload = self.method.send(weights, thought, cues).payload
-            everyone = jnp.ones(agents, bool)
-            inbox = Inbox(jnp.tile(payload, (agents, 1)), everyone, everyone, payload)
-            return payload, self.method.receive(weights, thought, inbox).content
-
-        payload, heard = jax.eval_shape(exchange)
-        return payload.size, heard.size
-
-    @cached_property
-    def faults(self) -> tuple[Channel, ...]:
-        return faults(self.channel, discrete=self.method.discrete_bits is not None)
-
-    @property
-    def message_bits(self) -> float:
-        """At least 1, since even an empty message tells that it was sent."""
-        return max(self.method.discrete_bits or self.widths[0] * (self.channel.bits or 32), 1)
-
-    def rounded(self, payload: Array) -> Array:
-        """A payload as it leaves its sender: rounded to `channel.bits`, if that applies."""
-        for fault in self.faults:
-            if isinstance(fault, Quantise):
-                return fault.rounded(payload)
-        return payload
-
-    def blank(self, n: int) -> AgentState:
+    def blank(self, count: int) -> AgentState:
+        """Give the state of `count` agents that have just begun."""
         method = self.method
-        odds = jnp.zeros((n, method.choices)) if method.samples_words else None
+        odds = jnp.zeros((count, method.choices)) if samples_words(method) else None
+        said = delivery.silence(self, count)._replace(odds=odds)
         states = {"none": 0, "gru": 1, "lstm": 2}[self.model.memory]
         return AgentState(
-            memory=tuple(jnp.zeros((n, self.model.width)) for _ in range(states)),
-            said=self._silence(n)._replace(odds=odds) if method.listens_first else None,
-            choice=jnp.full(n, -1, int) if method.choices else None,
+            memory=tuple(jnp.zeros((count, self.model.width)) for _ in range(states)),
+            said=said if method.listens_first else None,
+            choice=jnp.full(count, -1, int) if method.choices else None,
         )
 
     def start(self) -> TeamState:
-        n = self.spec.agents
-        mind = self.blank(n)
-        nothing = Packets(mind.said or self._silence(n), jnp.zeros((n, n), bool))
-        held = tuple(fault.start(nothing) for fault in self.faults)
-        return TeamState(mind, (held,) * self.method.exchanges)
-
-    def perceive(self, brain: AgentNetwork, view: TeamInput) -> Features:
-        """The part of a step that no message or memory changes."""
-        names = jnp.arange(len(view.observation))
-        return self._each(AgentNetwork.perceive, brain, view.observation, names)
+        """Give the team's state as an episode begins."""
+        agents = self.blank(self.spec.agents)
+        said = agents.said or delivery.silence(self, self.spec.agents)
+        nothing = delivery.nothing_in_flight(self, said)
+        held = tuple(channel.start(nothing) for channel in self.impairments)
+        return TeamState(agents, (held,) * self.method.exchanges)
 
     def step(
         self,
-        brain: AgentNetwork,
-        carry: TeamState,
-        view: TeamInput,
+        params: Params,
+        state: TeamState,
+        inputs: TeamInput,
         key: PRNGKeyArray,
         mode: Mode,
         *,
         intervention: Channel | None = None,
         features: Features | None = None,
         decision: Decision | None = None,
+        explore: Exploration | None = None,
     ) -> tuple[TeamState, TeamOutput]:
-        """Talk and act, in one world. With the same key and `decision`, it replays a step."""
-        agents = self.spec.agents
+        """Encode, recollect, talk for some rounds, remember and decide.
+
+        Args:
+            params: The team's weights.
+            state: From `start`, or from the last step.
+            inputs: From `inputs`.
+            key: The source of all the step's randomness.
+            mode: Whether it is training, and whether actions are sampled.
+            intervention: A channel after the link's own, for the audit.
+            features: What `encode` gave, if the same step is played several times.
+            decision: What was sampled before. With the same key, the step is then recomputed.
+            explore: How actions are drawn from the policy, if not by sampling it.
+
+        Returns:
+            The next state, and what was said and done.
+        """
+        count, method = self.spec.agents, self.method
         action_key, choice_key, speech_key, *round_keys = jax.random.split(
-            key, 3 + self.method.exchanges
+            key, 3 + method.exchanges
         )
 
-        def voices(key: PRNGKeyArray) -> PRNGKeyArray:
-            return jax.random.split(jax.random.fold_in(key, len(self.faults)), agents)
+        def speakers_keys(key: PRNGKeyArray) -> PRNGKeyArray:
+            return jax.random.split(jax.random.fold_in(key, len(self.impairments)), count)
 
-        mind = select(view.fresh, self.blank(agents), carry.mind)
-        features = self.recollect(brain, mind, features or self.perceive(brain, view))
-        reaches_all = not (self.faults or self.members or intervention or view.links is not None)
-        rounds, held = [], []
+        agents = select(inputs.fresh, self.blank(count), state.agents)
+        features = self.recollect(
+            params, agents, features or self.encode(params, inputs, key, mode)
+        )
+        is_selective = self.message_shape.is_addressed or inputs.senders.index is not None
+        is_impaired = self.impairments or intervention or inputs.links is not None
+        reaches_all = not (self.members or is_selective or is_impaired)
+        speeches, rounds, held = [], [], []
         for index, round_key in enumerate(round_keys):
-            message = self.speak(brain, mind, features, view, index, voices(round_key), mode)
-            now = Conditions(view.fresh, view.distances, index, round_key)
-            packets, kept = self._transmit(message, view, carry.held[index], now, intervention)
-            features, heard = self.listen(brain, features, message, packets, reaches_all)
-            rounds.append((message.sent, packets, heard))
+            message = self.speak(
+                params, agents, features, inputs, index, speakers_keys(round_key), mode
+            )
+            speeches.append(Speech(features.thought, message))
+            now = Conditions(inputs.fresh, inputs.distances, index, round_key)
+            sent = delivery.on_links(self, inputs, message)
+            packets, kept = delivery.transmitted(self, sent, state.held[index], now)
+            packets = intervention.change(packets, now) if intervention else packets
+            inboxes = delivery.inboxes(self, message, packets, reaches_all)
+            features, heard = self.listen(params, features, inboxes, index)
+            rounds.append((delivery.cost(self, sent, now), packets, inboxes.arrived, heard))
             held.append(kept)
-        luck = SamplingNoise(
-            jax.random.uniform(action_key, (agents, self.spec.draws)),
-            jax.random.uniform(choice_key, (agents, 1)),
-            voices(speech_key),
+        noise = SamplingNoise(
+            jax.random.uniform(action_key, (count, self.spec.draws)),
+            jax.random.uniform(choice_key, (count, 1)),
+            speakers_keys(speech_key),
         )
-        mind, outcome = self.conclude(brain, mind, features, heard, view, luck, mode, decision)
-        mind = select(view.alive, mind, self.blank(agents))  # whoever fills the slot starts blank
-        sent, packets, heard = jax.tree.map(lambda *each: jnp.stack(each), *rounds)
-        return TeamState(mind, tuple(held)), outcome._replace(
-            sent=sent, packets=packets, heard=heard
+        agents, features, output = self.conclude(
+            params, agents, features, heard, inputs, noise, mode, decision, explore
         )
+        if agents.said is not None:  # its first message was the last step's, and its last is new
+            speeches = [*speeches[1:], Speech(features.thought, agents.said)]
+        agents = select(
+            inputs.alive, agents, self.blank(count)
+        )  # whoever fills a slot starts blank
+        speeches = [Speech(thought, said._replace(odds=None)) for thought, said in speeches]
+        talk = Talk(_stacked(speeches), *_stacked(rounds))
+        return TeamState(agents, tuple(held)), output._replace(senders=packets.senders, talk=talk)
 
     # The phases of a step. Each works on any number of agents, so an export can run one alone.
 
-    def recollect(self, brain: AgentNetwork, mind: AgentState, features: Features) -> Features:
-        thought = self._each(AgentNetwork.recollect, brain, features.thought, mind.memory)
+    def normalised(self, group: int, params: Params, observation: Vector, agent: Array) -> Vector:
+        """Scale one agent's flat observation as its network expects."""
+        pieces = []
+        for index, part in enumerate(self.encoding.parts):
+            if part.group == group:
+                values = part.of(observation)
+                if params.normalisers:
+                    values = params.normalisers[index].standardise(part, values, agent)
+                elif part.is_bytes:
+                    values = values / 255
+                pieces.append(values)
+        return padded(jnp.concatenate(pieces or [observation[:0]]), len(observation))
+
+    def encode_one(
+        self,
+        group: int,
+        params: Params,
+        observation: Vector,
+        agent: Array,
+        key: PRNGKeyArray | None,
+    ) -> Features:
+        """Make one agent's first thought. Only training gives a key."""
+        observation = self.normalised(group, params, observation, agent)
+        attributes = observation[len(observation) - self.encoding.attributes :]
+        return Features(
+            params.network.trunk(self.encoding, group, observation, agent, key),
+            attributes,
+            observation,
+        )
+
+    def encode(self, params: Params, inputs: TeamInput, key: PRNGKeyArray, mode: Mode) -> Features:
+        """Do the part of a step that no message or memory changes."""
+        count, keys = self.spec.agents, None
+        if self.encoder is not None and mode == "train":
+            keys = jax.random.split(jax.random.fold_in(key, ENCODER_KEY), count)
+        return self.each_by_group(
+            self.encode_one, params, inputs.observation, jnp.arange(count), keys
+        )
+
+    def recollect(self, params: Params, agents: AgentState, features: Features) -> Features:
+        """Mix each agent's memory into its thought."""
+        recollect = AgentNetwork.recollect
+        thought = self.each_agent(recollect, params.network, features.thought, agents.memory)
         return features._replace(thought=thought)
 
     def speak(
         self,
-        brain: AgentNetwork,
-        mind: AgentState,
+        params: Params,
+        agents: AgentState,
         features: Features,
-        view: TeamInput,
-        turn: int,
+        inputs: TeamInput,
+        round_: int,
         keys: PRNGKeyArray | None,
         mode: Mode,
     ) -> Message:
-        if turn == 0 and mind.said is not None:
-            return mind.said
+        """Give each agent's message for a round. The first may have waited since the last step."""
+        if round_ == 0 and agents.said is not None:
+            return agents.said
 
-        def send(brain: AgentNetwork, thought: Array, *given: Any) -> Message:
-            cues = Cues._make((*given, mode == "train"))
+        def send(
+            weights: Any, thought: Array, choice: Any, signal: Any, key: Any, agent: Any
+        ) -> Any:
+            weights = constants.unwrapped(weights)
+            cues = Cues(choice, signal, key, mode == "train", agent, round_)
             try:
-                return self.method.send(brain.method, thought, cues)
+                message = self.method.send(weights, thought, cues)
             except NotImplementedError:  # `jax.random.poisson` refuses heedful's kind of key
-                cues = cues._replace(key=default_key(cues.key))
-                return self.method.send(brain.method, thought, cues)
+                message = self.method.send(weights, thought, cues._replace(key=default_key(key)))
+            return (
+                message.payload,
+                message.sent,
+                None if message.to is None else jnp.asarray(message.to),
+            )
 
-        payload, sent, _ = self._each(
-            send, brain, features.thought, mind.choice, view.signals, keys
-        )
-        return Message(payload.astype(float), self._in_talk(view) & (sent != 0))
+        own = jnp.arange(self.spec.agents) if inputs.agents is None else inputs.agents
+        given = features.thought, agents.choice, inputs.signals, keys, own
+        payload, sent, to = self.each_agent(send, params.network.method, *given)
+        sent = delivery.in_talk(self, inputs) & (sent != 0)
+        return Message(payload.astype(float), sent, to=None if to is None else to != 0)
 
     def listen(
-        self,
-        brain: AgentNetwork,
-        features: Features,
-        own: Message,
-        packets: Packets,
-        reaches_all: bool,
+        self, params: Params, features: Features, inboxes: Inbox, round_: int
     ) -> tuple[Features, Heard]:
-        """Take in one round of messages.
+        """Take in one round of messages, from what `delivery.inboxes` gives."""
+        # Kept outside `vmap`, so that a method's work on a broadcast is done once for everyone.
+        shared = {"unmasked": inboxes.unmasked[0]} if len(inboxes.unmasked) == 1 else {}
+        separate = {k: v for k, v in inboxes._asdict().items() if k not in (*shared, "round")}
 
-        `reaches_all` promises that whatever was sent arrived everywhere as it was sent, so that
-        all receivers can share one inbox.
-        """
-        payloads = packets.message.payload
-        if not self.method.is_built_in:  # so that nothing can be read that did not arrive
-            payloads = _if_sent(packets.message) if reaches_all else _inboxes(own, packets)
-        is_broadcast = payloads.ndim == 2
+        def receive(weights: Any, thought: Array, own: dict[str, Any]) -> Heard:
+            inbox = Inbox(**own, **shared, round=round_)
+            return self.method.receive(constants.unwrapped(weights), thought, inbox)
 
-        def receive(brain: AgentNetwork, thought: Array, row: Any, *rest: Array) -> Heard:
-            inbox = Inbox(payloads if is_broadcast else row, *rest)
-            return self.method.receive(brain.method, thought, inbox)
-
-        inbox = None if is_broadcast else payloads, packets.arrived, packets.links, own.payload
-        heard = self._each(receive, brain, features.thought, *inbox)
-        thought = self._each(
-            AgentNetwork.read, brain, features.thought, heard.content, features.attributes
-        )
+        heard = self.each_agent(receive, params.network.method, features.thought, separate)
+        given = features.thought, heard.content, features.attributes
+        thought = self.each_agent(AgentNetwork.read, params.network, *given)
         return features._replace(thought=thought), heard
 
     def conclude(
         self,
-        brain: AgentNetwork,
-        mind: AgentState,
+        params: Params,
+        agents: AgentState,
         features: Features,
         heard: Heard,
-        view: TeamInput,
-        luck: SamplingNoise,
+        inputs: TeamInput,
+        noise: SamplingNoise,
         mode: Mode,
         decision: Decision | None = None,
-    ) -> tuple[AgentState, TeamOutput]:
+        explore: Exploration | None = None,
+    ) -> tuple[AgentState, Features, TeamOutput]:
         """Remember, decide and, if the method listens first, prepare the next step's message."""
-        method, spec = self.method, self.spec
-        thought, memory = self._each(AgentNetwork.remember, brain, features.thought, mind.memory)
-        features = features._replace(thought=thought)
-        heads = self._each(AgentNetwork.decide, brain, features, heard.content, memory)
-        outputs = heads.action * method.learns
-        policy: Distribution = (
-            Categorical.of(outputs, view.action_mask)
-            if spec.is_plain
-            else Compound.of(outputs, view.action_mask, spec.picks, spec.actions)
+        method, network = self.method, params.network
+        thought, memory = self.each_agent(
+            AgentNetwork.remember, network, features.thought, agents.memory
+        )
+        features, heads = (
+            features._replace(thought=thought),
+            self.each_agent(AgentNetwork.decide, network, thought),
+        )
+        policy = self._policy(
+            heads.action if method.learns else jnp.zeros_like(heads.action), inputs
         )
         choice_policy = Categorical.of(heads.choice) if method.choices else None
 
-        def pick(distribution: Distribution, draws: Array) -> Array:
+        def sample(distribution: Distribution, draws: Array) -> Array:
             if mode == "greedy" and method.learns:
                 return distribution.mode()
-            return distribution.sample(draws, blindly=not method.learns)
+            return distribution.sample(draws, uniformly=not method.learns)
 
         if decision is None:
-            choice = choice_policy and pick(choice_policy, luck.choice)
-            decision = Decision(pick(policy, luck.action), choice)
+            choice = None if choice_policy is None else sample(choice_policy, noise.choice)
+            decision = Decision((explore or sample)(policy, noise.action), choice)
         after = AgentState(memory, None, decision.choice)
-        said = mind.said and self.speak(brain, after, features, view, 0, luck.speech, mode)
-        if said and choice_policy and method.samples_words:
-            said = said._replace(odds=choice_policy.probs * (mode != "greedy"))
-        outcome = TeamOutput(decision, policy, choice_policy, heads.value[:, 0], heads.goal)
-        return after._replace(said=said), outcome
+        if method.listens_first:
+            said = self.speak(params, after, features, inputs, 0, noise.speech, mode)
+            if choice_policy is not None and samples_words(method):
+                odds = choice_policy.probs
+                said = said._replace(odds=jnp.zeros_like(odds) if mode == "greedy" else odds)
+            after = after._replace(said=said)
+        context = jnp.concatenate([heard.content, *memory[:1]], axis=1)
+        output = TeamOutput(decision, policy, choice_policy, heads, context, features.observation)
+        return after, features, output
 
-    def _in_talk(self, view: TeamInput) -> Array:
-        return view.alive if self.members is None else view.alive & self.is_member
-
-    def _silence(self, n: int) -> Message:
-        return Message(jnp.zeros((n, self.widths[0])), jnp.zeros(n, bool))
-
-    def _transmit(
-        self,
-        message: Message,
-        view: TeamInput,
-        held: tuple[Any, ...],
-        now: Conditions,
-        intervention: Channel | None,
-    ) -> tuple[Packets, tuple[Any, ...]]:
-        talks = self._in_talk(view)
-        links = talks[:, None] & talks[None] & ~np.eye(self.spec.agents, dtype=bool)
-        packets = Packets(message, links if view.links is None else links & view.links)
-        kept = []
-        for index, (fault, state) in enumerate(zip(self.faults, held, strict=True)):
-            key = jax.random.fold_in(now.key, index)
-            packets, state = fault(packets, state, now._replace(key=key))
-            kept.append(state)
-        return intervention.change(packets, now) if intervention else packets, tuple(kept)
-
-    def _each(self, function: Callable[..., Any], brain: AgentNetwork, *args: Any) -> Any:
-        """Run a function written for one agent for all of them."""
-        each = jax.vmap(function, (None if self.model.shared else 0,) + (0,) * len(args))
-        if not self.has_weights_by_side:
-            return each(brain, *args)
-        rows = [np.flatnonzero(side) for side in self.sides]
-        parts = [
-            each(jax.tree.map(itemgetter(side), brain), *jax.tree.map(itemgetter(own), args))
-            for side, own in enumerate(rows)
-        ]
-        places = np.argsort(np.concatenate(rows))
-        return jax.tree.map(lambda *both: jnp.concatenate(both)[places], *parts)
+    def _policy(self, outputs: Float[Array, "agents outputs"], inputs: TeamInput) -> Distribution:
+        if self.spec.is_plain:
+            return Categorical.of(outputs, inputs.action_mask)
+        return Compound.of(outputs, inputs.action_mask, self.spec.picks, self.spec.actions)
 
 
-def _if_sent(message: Message) -> Array:
-    return jnp.where(message.sent[..., None], message.payload, 0)
-
-
-def _inboxes(own: Message, packets: Packets) -> Array:
-    """[receivers, senders, width]: what arrived, and what the receiver itself sent.
-
-    A shared inbox cannot leave out the receiver's own row, so these hold it too. Otherwise a
-    method that reads that row would act differently in an audit.
-    """
-    arrived = _if_sent(Message(jnp.array(packets.message.payload, ndmin=3), packets.arrived))
-    return jnp.where(np.eye(len(arrived), dtype=bool)[..., None], _if_sent(own)[None], arrived)
+def _stacked(by_round: list[Any]) -> Any:
+    return jax.tree.map(lambda *each: jnp.stack(each), *by_round)

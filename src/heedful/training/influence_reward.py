@@ -5,54 +5,61 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from heedful.methods import Message
-from heedful.play.game import Transition
-from heedful.team.counterfactual import Alternatives, Effects, count_words, effects
-from heedful.team.network import AgentNetwork
+from heedful.team.counterfactual import Alternatives, count_words, effects
+from heedful.team.network import Params
+from heedful.team.senders import Senders
 from heedful.team.step import Team
 from heedful.team.types import TeamState
+from heedful.training.losses import inputs_of
+from heedful.training.transitions import Transition
 
 MOST_NATS = 1.0
 
 
 def measure(
-    team: Team, brain: AgentNetwork, carry: TeamState, rows: Transition
+    team: Team, params: Params, state: TeamState, transitions: Transition
 ) -> tuple[Float[Array, "time worlds agents"], Float[Array, "2"]]:
-    """Each sender's intrinsic reward; and the sum and count of all the manipulation measured."""
+    """Give each sender's intrinsic reward, and the sum and count of all the manipulation."""
 
-    def replay(carry: TeamState, row: Transition) -> tuple[TeamState, tuple[TeamState, Message]]:
-        after, outcome = team.step(brain, carry, row.view, row.key, "train", decision=row.decision)
-        return after, (carry, outcome.packets.message)
+    def recompute(
+        state: TeamState, step: Transition
+    ) -> tuple[TeamState, tuple[TeamState, Message]]:
+        inputs = inputs_of(team, step)
+        after, output = team.step(params, state, inputs, step.key, "train", decision=step.decision)
+        return after, (state, output.talk.packets.message)
 
-    carries, said = jax.lax.scan(jax.vmap(replay), carry, rows)[1]
+    states, said = jax.lax.scan(jax.vmap(recompute), state, transitions)[1]
     vocabulary = jnp.asarray(team.method.vocabulary)
     counts = count_words(vocabulary, said)
     frequency = counts / jnp.maximum(counts.sum(0, keepdims=True), 1)
     alternatives = Alternatives.words(vocabulary, frequency, team.method.exchanges)
 
-    def at(carry: TeamState, row: Transition) -> tuple[Effects, Array]:
-        found, real = effects(team, brain, carry, row.view, row.key, "train", alternatives)
-        return found, (count_words(vocabulary, real.packets.message) * frequency).sum(0)
+    @jax.vmap
+    def at(state: TeamState, step: Transition) -> tuple[Array, Array, Senders, Array]:
+        inputs = inputs_of(team, step)
+        found, real = effects(team, params, state, inputs, step.key, "train", alternatives)
+        commonness = (count_words(vocabulary, real.talk.packets.message) * frequency).sum(0)
+        return found.manipulation, found.raised, real.senders, commonness
 
-    found, commonness = jax.lax.map(lambda inputs: jax.vmap(at)(*inputs), (carries, rows))
-    nats, counted = found.manipulation * rows.acts[..., None], found.raised & rows.acts[..., None]
-    listeners = int(team.is_member.sum()) - 1
-    bonus = team.method.intrinsic_weight * reward(
-        nats, commonness, 1 + team.channel.delay, listeners
-    )
-    return bonus, jnp.stack([nats.sum(), counted.sum()])
+    nats, counted, senders, commonness = jax.lax.map(lambda each: at(*each), (states, transitions))
+    nats, counted = nats * transitions.acts[..., None], counted & transitions.acts[..., None]
+    listeners = min(int(team.is_member.sum()) - 1, team.sizes.senders)
+    pay = reward(nats, senders, commonness, 1 + team.channel.delay, listeners)
+    return team.method.intrinsic_weight * pay, jnp.stack([nats.sum(), counted.sum()])
 
 
 def reward(
-    nats: Float[Array, "time worlds receivers senders"],
+    nats: Float[Array, "time worlds receivers places"],
+    senders: Senders,
     commonness: Float[Array, "time worlds senders"],
-    lag: int = 1,
-    listeners: int | None = None,
+    lag: int,
+    listeners: int,
 ) -> Float[Array, "time worlds senders"]:
-    """Pays the sender on the row on which it chose its word, `lag` rows before it was heard.
+    """Pay each sender on the step on which it chose its word, `lag` steps before it was heard.
 
     Four guards stop farming. The pay is capped. A word that is always sent tells nothing and
     earns nothing. The listener is never paid for reacting. And the learner fades every bonus out.
     """
-    listeners = nats.shape[-2] - 1 if listeners is None else listeners
-    pay = jnp.minimum(nats, MOST_NATS).sum(-2) / max(listeners, 1) * (1 - commonness)
+    moved = jax.vmap(jax.vmap(Senders.total_by_sender))(senders, jnp.minimum(nats, MOST_NATS))
+    pay = moved / max(listeners, 1) * (1 - commonness)
     return jnp.concatenate([pay[lag:], jnp.zeros_like(pay[:lag])])

@@ -1,96 +1,180 @@
-"""The loss on a minibatch. PPO and A2C differ only in `POLICY_LOSSES`."""
+"""Objectives: how a team explores, what it aims at, and its loss. The loop knows nothing else."""
 
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
 from heedful.config.settings import TrainSettings
-from heedful.limits import UsageError
-from heedful.methods import Heard, Method
-from heedful.play.game import Transition
-from heedful.team.distributions import Categorical
-from heedful.team.network import AgentNetwork
-from heedful.team.normalisation import masked_mean
+from heedful.env.arrays import masked_mean
+from heedful.team.distributions import Distribution
+from heedful.team.network import Params
+from heedful.team.normalisation import Moments
 from heedful.team.step import Team
-from heedful.team.types import TeamOutput, TeamState
-from heedful.xla import hoisting
+from heedful.team.types import TeamInput, TeamOutput, TeamState
+from heedful.training import returns
+from heedful.training.critics import Critic, critic_of
+from heedful.training.transitions import Rollout, Transition
+
+Terms = dict[str, Array]
 
 
-class Batch(NamedTuple):
-    """Sequences of rows, [time, sequence], with what the team carried into each."""
+@dataclass(frozen=True)
+class Objective(ABC):
+    """A learning rule. `progress` is the share of `train.steps` that has been taken."""
 
-    carry: TeamState
-    rows: Transition
-    advantages: Float[Array, "time sequences agents"]
-    returns: Float[Array, "time sequences agents"]
+    team: Team
+    settings: TrainSettings
+
+    def start(self) -> Any:
+        """Give the state that it keeps from update to update, such as running statistics."""
+        return None
+
+    def explore(self, policy: Distribution, draws: Array, progress: Array) -> Array:
+        """Choose each agent's action in a rollout, from [agents, draws] uniform numbers."""
+        return policy.sample(draws)
+
+    @abstractmethod
+    def values(
+        self, params: Params, inputs: TeamInput, output: TeamOutput
+    ) -> Float[Array, " agents"]:
+        """Give each agent's value in one step, which the rollout stores for `targets`."""
+
+    @abstractmethod
+    def targets(
+        self, state: Any, rollout: Rollout, rewards: Array, updates: Array
+    ) -> tuple[Any, Any]:
+        """Work out what a rollout should teach, once, before its minibatches.
+
+        Args:
+            state: From `start`, or from the last update.
+            rollout: What was just played.
+            rewards: [time, worlds, agents], after sharing and bonuses.
+            updates: How many have been made.
+
+        Returns:
+            A tree of arrays that begin with [time, worlds], for `loss`, and the next state.
+        """
+
+    @abstractmethod
+    def loss(
+        self,
+        output: TeamOutput,
+        values: Array,
+        transitions: Transition,
+        targets: Any,
+        progress: Array,
+    ) -> tuple[Array, Terms]:
+        """Give the loss on a minibatch, and figures for the log by name.
+
+        `output` and `values` are recomputed with the latest weights. Every array begins with
+        [time, sequences].
+        """
+
+    def step(
+        self, params: Params, state: TeamState, inputs: TeamInput, key: PRNGKeyArray, **how: Any
+    ) -> tuple[TeamState, TeamOutput, Array]:
+        """Take `Team.step` in training, with its `decision` or `explore`, and value it."""
+        state, output = self.team.step(params, state, inputs, key, "train", **how)
+        return state, output, self.values(params, inputs, output)
 
 
-def ppo(log_ratio: Array, advantage: Array, settings: TrainSettings) -> Array:
-    """The clipped surrogate (Schulman et al., 2017)."""
-    ratio = jnp.exp(log_ratio)
-    clipped = ratio.clip(1 - settings.clip, 1 + settings.clip)
-    return -jnp.minimum(ratio * advantage, clipped * advantage)
+class Advantages(NamedTuple):
+    """An actor-critic's targets."""
+
+    advantages: Float[Array, "time worlds agents"]
+    returns: Float[Array, "time worlds agents"]  # standardised, as the critic predicts them
 
 
-def a2c(log_ratio: Array, advantage: Array, settings: TrainSettings) -> Array:
-    """The plain policy gradient: the ratio's denominator is a constant."""
-    return -log_ratio * advantage
+class ActorCritic(Objective):
+    """A policy gradient on generalised advantages. Its state is the moments of the returns."""
 
+    @cached_property
+    def critic(self) -> Critic:
+        """What values each step."""
+        return critic_of(self.team)
 
-POLICY_LOSSES = {"ppo": ppo, "a2c": a2c}
+    @abstractmethod
+    def policy_loss(self, log_ratio: Array, advantage: Array) -> Array:
+        """Give each decision's loss, from the log of its new chance over its old one."""
 
+    def start(self) -> Moments:
+        return Moments(jnp.float32(0), jnp.float32(1))
 
-def replay(team: Team, brain: AgentNetwork, carry: TeamState, rows: Transition) -> TeamOutput:
-    """Play rows again with their choices and randomness, so that gradients reach the senders."""
+    def values(self, params: Params, inputs: TeamInput, output: TeamOutput) -> Array:
+        return self.critic.values(params, inputs, output)
 
-    @jax.vmap
-    def step(carry: TeamState, row: Transition) -> tuple[TeamState, TeamOutput]:
-        return team.step(brain, carry, row.view, row.key, "train", decision=row.decision)
-
-    if len(rows.acts) == 1:
-        return jax.tree.map(lambda x: x[None], step(carry, jax.tree.map(lambda x: x[0], rows))[1])
-    return hoisting.scan(step, carry, rows)[1]
-
-
-def link_losses(method: Method, heard: Heard, target: Array) -> Array:
-    """A method's loss, in the shape of `target`: [..., receivers, senders]."""
-    losses = jnp.asarray(method.loss(heard, target))
-    if losses.shape not in ((), target.shape, target.shape[:-1], (*target.shape[:-1], 1)):
-        raise UsageError(
-            f"A method's loss must give a value for each link, for each receiver, or one in all."
-            f" For a target of shape {target.shape} it gave {losses.shape}."
+    def targets(
+        self, state: Moments, rollout: Rollout, rewards: Array, updates: Array
+    ) -> tuple[Advantages, Moments]:
+        settings, acts = self.settings, rollout.transitions.acts
+        values = state.restore(rollout.transitions.value)
+        advantages = returns.advantages(
+            rewards,
+            values,
+            state.restore(rollout.last_value),
+            acts,
+            rollout.transitions.continues,
+            settings.discount,
+            settings.gae_lambda,
         )
-    per_receiver = losses.shape == target.shape[:-1]
-    return jnp.broadcast_to(losses[..., None] if per_receiver else losses, target.shape)
+        wanted = values + advantages
+        if settings.normalise:
+            rate = jnp.maximum(1 / (updates + 2), 0.01) * acts.any()
+            state = state.towards(Moments.of(wanted, acts), rate)
+            advantages = Moments.of(advantages, acts).standardise(advantages)
+        return Advantages(advantages, state.standardise(wanted)), state
+
+    def loss(
+        self,
+        output: TeamOutput,
+        values: Array,
+        transitions: Transition,
+        targets: Advantages,
+        progress: Array,
+    ) -> tuple[Array, Terms]:
+        settings, acts = self.settings, transitions.acts
+        log_ratio = jnp.where(acts, output.log_prob - transitions.log_prob, 0)
+        policy_loss = self.policy_loss(log_ratio, targets.advantages)
+        entropy = output.policy.entropy()
+        if output.choice_policy:
+            entropy += output.choice_policy.entropy()
+        terms = {
+            "policy_loss": masked_mean(policy_loss, acts),
+            "value_loss": masked_mean(jnp.square(values - targets.returns), acts),
+            "entropy": masked_mean(entropy, acts),
+            "approx_kl": masked_mean(jnp.expm1(log_ratio) - log_ratio, acts),
+        }
+        explored = jnp.minimum(progress / settings.entropy_until, 1)
+        entropy_weight = falling(
+            settings.entropy_weight, settings.final_entropy_weight_share, explored
+        )
+        total = terms["policy_loss"] + settings.value_weight * terms["value_loss"]
+        return total - entropy_weight * terms["entropy"], terms
 
 
-def loss(
-    brain: AgentNetwork, team: Team, batch: Batch, settings: TrainSettings, entropy_weight: Array
-) -> tuple[Array, dict[str, Array]]:
-    rows, acts = batch.rows, batch.rows.acts
-    outcome = replay(team, brain, batch.carry, rows)
-    log_ratio = jnp.where(acts, outcome.log_prob - rows.log_prob, 0)
-    policy_loss = POLICY_LOSSES[settings.objective](log_ratio, batch.advantages, settings)
-    entropy = outcome.policy.entropy()
-    if outcome.choice_policy:
-        entropy += outcome.choice_policy.entropy()
-    terms = {
-        "policy_loss": masked_mean(policy_loss, acts),
-        "value_loss": masked_mean(jnp.square(outcome.value - batch.returns), acts),
-        "entropy": masked_mean(entropy, acts),
-        "approx_kl": masked_mean(jnp.expm1(log_ratio) - log_ratio, acts),
-    }
-    total = terms["policy_loss"] + settings.value_weight * terms["value_loss"]
-    total -= entropy_weight * terms["entropy"]
-    if rows.target is not None:
-        edges = outcome.packets.links & acts[:, :, None, :, None]
-        target = jnp.broadcast_to(rows.target[:, :, None], edges.shape)
-        terms["target_loss"] = masked_mean(link_losses(team.method, outcome.heard, target), edges)
-        total += terms["target_loss"]
-    if rows.goal is not None:
-        log_probs = Categorical.of(outcome.goal_logits).log_prob(rows.goal)
-        terms["goal_loss"] = -masked_mean(log_probs, rows.goal >= 0)
-        total += terms["goal_loss"]
-    return total, terms
+class PPO(ActorCritic):
+    """The clipped surrogate of Schulman et al. (2017)."""
+
+    def policy_loss(self, log_ratio: Array, advantage: Array) -> Array:
+        ratio = jnp.exp(log_ratio)
+        clipped = ratio.clip(1 - self.settings.clip, 1 + self.settings.clip)
+        return -jnp.minimum(ratio * advantage, clipped * advantage)
+
+
+class A2C(ActorCritic):
+    """The plain policy gradient, since the ratio's denominator is a constant."""
+
+    def policy_loss(self, log_ratio: Array, advantage: Array) -> Array:
+        return -log_ratio * advantage
+
+
+OBJECTIVES: dict[str, type[Objective]] = {"ppo": PPO, "a2c": A2C}
+
+
+def falling(start: float, final_share: float, progress: Array) -> Array:
+    """Give a value that falls in a line from `start` to a share of it, as progress goes to 1."""
+    return start * (1 + (final_share - 1) * progress)

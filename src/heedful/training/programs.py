@@ -10,20 +10,28 @@ from typing import Any
 import jax
 from jax import export
 
-from heedful.play.game import Ended, Finished
 from heedful.runs.files import write_atomically
 from heedful.runs.fingerprint import libraries
-from heedful.training.learner import Summary
+from heedful.training.learner import Learner, Summary
+from heedful.training.transitions import Ended, Tally
 
 KEPT = 100
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
-for kind in (Summary, Finished, Ended):
+for kind in (Summary, Tally, Ended):
     export.register_namedtuple_serialization(kind, serialized_name=f"heedful.{kind.__name__}")
 
 
+def identity_of(learner: Learner, runs: int) -> str | None:
+    """Describe all that a training program depends on, or give None if some is a user's code."""
+    if not learner.is_built_in or jax.local_device_count() > 1:
+        return None
+    fixed = {name: v for name, v in learner.settings if name not in learner.dynamic_settings}
+    return repr((runs, learner.game, fixed))
+
+
 def remembered(function: Callable[..., Any], identity: str | None, *arguments: Any) -> Any:
-    """`function`, for such arguments. `identity` must settle all that it closes over."""
+    """Give `function` for such arguments, kept from before if its `identity` was traced then."""
     home = jax.config.values["jax_compilation_cache_dir"]
     if identity is None or not home or "://" in home:
         return function

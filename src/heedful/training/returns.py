@@ -17,11 +17,11 @@ def advantages(
     discount: float,
     gae_lambda: float,
 ) -> Series:
-    """Generalised advantage estimation (Schulman et al., 2016):
+    """Estimate generalised advantages (Schulman et al., 2016):
 
         A_t = r_t + discount (V_t+1 + lambda A_t+1) - V_t
 
-    A row on which the agent does not act lends its value to the row before and has A = 0.
+    A step on which the agent does not act lends its value to the step before and has A = 0.
     """
 
     def earlier(future: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -33,7 +33,7 @@ def advantages(
 
 
 def with_late_rewards(rewards: Series, acts: Flags, discount: float) -> Series:
-    """Moves what an agent is paid after it has left to the last row on which it acted."""
+    """Move what an agent is paid after it has left to the last step on which it acted."""
 
     def earlier(owed: Array, row: tuple[Array, Array]) -> tuple[Array, Array]:
         reward, act = row
@@ -44,7 +44,7 @@ def with_late_rewards(rewards: Series, acts: Flags, discount: float) -> Series:
 
 
 def next_goals(reached: Int[Array, "time ..."], acts: Flags, continues: Flags) -> Array:
-    """The goal that each agent reaches next, or -1 if the rollout does not show it."""
+    """Find the goal that each agent reaches next, or -1 if the rollout does not show it."""
 
     def earlier(future: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
         goal, act, goes_on = row
@@ -56,7 +56,7 @@ def next_goals(reached: Int[Array, "time ..."], acts: Flags, continues: Flags) -
 
 
 def rarity(reached: Int[Array, "time worlds agents"], acts: Flags, goals: int) -> Array:
-    """For a goal reached, 1 / sqrt(how often this agent reaches it): a count-based bonus."""
+    """Give a count-based bonus for each goal reached: 1 / sqrt(how often this agent reaches it)."""
     hits = jax.nn.one_hot(reached, goals) * acts[..., None]
     rate = (
         hits.sum((0, 1), keepdims=True) / jnp.maximum(acts.sum((0, 1), keepdims=True), 1)[..., None]

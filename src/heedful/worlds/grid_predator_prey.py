@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from pydantic import Field
 
-from heedful.env.base import Spec, TimeStep, World
+from heedful.env.base import World
+from heedful.env.spec import Spec
+from heedful.env.timestep import TimeStep
 from heedful.limits import Agents, EpisodeSteps, UsageError, Weight
 from heedful.scene import GREEN, Scene, Shapes
 from heedful.worlds import grids
@@ -97,6 +99,7 @@ class GridPredatorPrey(World):
             terminated=arrived.all(),
             truncated=(state.time >= max_steps) & ~arrived.all(),
             distances=grids.distances(state.at),
+            positions=state.at.astype(float),
             targets={"has_seen_prey": jnp.tile(state.has_seen, (predators, 1))},
             metrics={"steps": 1, "success": arrived.all()},
         )

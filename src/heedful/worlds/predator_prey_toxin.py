@@ -10,7 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 from pydantic import Field
 
-from heedful.env.base import Spec, TimeStep, World
+from heedful.env.base import World
+from heedful.env.spec import Spec
+from heedful.env.timestep import TimeStep
 from heedful.limits import Agents, EpisodeSteps, Fraction, Positive, UsageError
 from heedful.scene import BLUE, GLOW, GREEN, ORANGE, VERMILION, Scene, Shapes
 from heedful.worlds.batch_last import cosine, random_words, worlds_last
@@ -197,5 +199,6 @@ class PredatorPreyToxin(World):
             truncated=state.time >= self.max_steps,
             targets={"in_view": squared_distances(at, at) <= self.reach**2},
             distances=jnp.sqrt(squared_distances(at, at)),
+            positions=at,
             metrics={"catches": events.prey_caught, "collisions": events.collisions.sum()},
         )

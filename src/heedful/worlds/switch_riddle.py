@@ -8,7 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from pydantic import Field
 
-from heedful.env.base import Spec, TimeStep, World
+from heedful.env.base import World
+from heedful.env.spec import Spec
+from heedful.env.timestep import TimeStep
 from heedful.scene import GREEN, GREY, SKY, Scene, Shapes, ring
 
 WAIT, ANNOUNCE = range(2)

@@ -11,7 +11,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Int, PRNGKeyArray
 from pydantic import Field
 
-from heedful.env.base import Spec, TimeStep, World
+from heedful.env.base import World
+from heedful.env.spec import Spec
+from heedful.env.timestep import TimeStep
 from heedful.limits import Agents, EpisodeSteps, Fraction, Weight
 from heedful.scene import ORANGE, VERMILION, Scene, Shapes
 from heedful.worlds import grids
@@ -165,6 +167,7 @@ class TrafficJunction(World):
             alive=state.alive,
             joined=joined,
             distances=grids.distances(at),
+            positions=at.astype(float),
             targets={"routes_meet": meet & state.alive[:, None] & state.alive[None]},
             metrics={"success": is_over & ~state.crashed, "exits": exits.sum()},
         )

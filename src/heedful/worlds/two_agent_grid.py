@@ -12,7 +12,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from pydantic import Field
 
-from heedful.env.base import Spec, TimeStep, World, make_key
+from heedful.env.arrays import make_key
+from heedful.env.base import World
+from heedful.env.spec import Spec
+from heedful.env.timestep import TimeStep
 from heedful.limits import EpisodeSteps
 from heedful.scene import Scene, Shapes
 from heedful.worlds import grids
@@ -174,6 +177,7 @@ class PairWorld(World):
             terminated=events.lost,
             truncated=(state.time >= self.max_steps) & ~events.lost,
             distances=grids.distances(state.at),
+            positions=state.at.astype(float),
             signals=signals,
             goals=jnp.where(events.goals.any(0), events.goals.argmax(0), -1),
             targets={"signalling": jnp.stack([signals] * 2)},

@@ -1,0 +1,36 @@
+"""Random keys, and small tools for trees of arrays."""
+
+from typing import Any, TypeAlias, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
+
+Tree = TypeVar("Tree")
+AnyArray: TypeAlias = Any  # JAX's inside compiled code, NumPy's outside it
+
+
+def select(condition: Bool[Array, "..."], chosen: Tree, other: Tree) -> Tree:
+    """Apply `jnp.where` to two trees, with the condition on their leading axes."""
+
+    def where(a: Array, b: Array) -> Array:
+        return jnp.where(jnp.expand_dims(condition, range(condition.ndim, a.ndim)), a, b)
+
+    return jax.tree.map(where, chosen, other)
+
+
+def masked_mean(values: Array, mask: Array, axis: int | None = None) -> Array:
+    """Average the values where `mask` is true. The mean of none is 0."""
+    return jnp.where(mask, values, 0).sum(axis) / jnp.maximum(mask.sum(axis), 1)
+
+
+def make_key(seed: ArrayLike, index: ArrayLike) -> PRNGKeyArray:
+    """Make a random key from a seed. Each `index` gives an independent one."""
+    # Threefry is a slow loop on a CPU, but JAX 0.10 cannot compile Philox for several devices.
+    generator = "philox4x32" if jax.local_device_count() == 1 else "threefry2x32"
+    return jax.random.fold_in(jax.random.key(seed, impl=generator), index)
+
+
+def default_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """Derive a key of JAX's default kind. It is slower, but all of `jax.random` takes it."""
+    return jax.random.wrap_key_data(jax.random.bits(key, (2,)), impl="threefry2x32")
