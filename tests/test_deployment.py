@@ -14,6 +14,7 @@ from probes import METHODS, QUIET, SMALL, Secret, converse, lively, team_of
 
 import heedful
 from heedful.config.recipe import Recipe
+from heedful.deployment.conversion import converted
 from heedful.deployment.export import export
 from heedful.deployment.policy import Policy
 from heedful.evaluation.episodes import EpisodeSource, Player
@@ -101,6 +102,18 @@ def test_a_method_that_draws_its_own_noise_is_refused():
     with pytest.raises(heedful.UsageError, match=r"must not use `cues.key`"):
         export(team, team.build(0), "greedy", Path("export"))
     assert not Path("export").exists()
+
+
+def test_a_users_method_that_is_converted_wrongly_is_refused(monkeypatch):
+    monkeypatch.setattr(
+        "heedful.deployment.export.converted",
+        lambda half, inputs: converted(
+            lambda given: half(given | {"messages": -given["messages"]}), inputs
+        ),
+    )
+    team = team_of(Secret(), Prying())
+    with pytest.raises(heedful.UsageError, match="act gives other numbers"):
+        export(team, lively(team), "greedy", Path("export"))
 
 
 def test_a_policy_repeats_recorded_episodes_and_forgets_at_a_reset():

@@ -1,5 +1,6 @@
 """Observations keep their structure: pictures, sets, dicts, and encoders that users bring."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,7 +26,7 @@ from heedful.runs import checkpoints
 from heedful.team.encoders import FILTERS, ConvEncoder, SetEncoder
 from heedful.team.parts import default_encoder, sides
 from heedful.training.critics import initial_params
-from heedful.xla.convolutions import as_products, patches
+from heedful.xla.convolutions import patches, with_plain_windows
 from heedful.xla.options import compiled
 
 RNG = np.random.default_rng(0)
@@ -69,15 +70,17 @@ def test_patches_times_a_kernel_are_a_correlation():
         lambda: eqx.nn.Conv2d(4, 6, 2, dilation=2, groups=2, padding="SAME", key=KEY),
         lambda: eqx.nn.ConvTranspose2d(4, 3, 3, stride=2, key=KEY),
         lambda: jax.vmap(eqx.nn.Conv1d(7, 2, 3, key=KEY)),
+        lambda: eqx.nn.MaxPool2d(3, 2, padding=1),
+        lambda: eqx.nn.AvgPool2d((2, 3), 2, use_ceil=True),
     ],
 )
-def test_a_users_convolution_gives_the_same_as_products(make):
+def test_a_users_convolution_or_pooling_gives_the_same_by_plain_operations(make):
     layer, picture = make(), RNG.normal(size=(4, 7, 6)).astype("f")
 
     def ours(x):
-        return as_products(lambda: layer(x))
+        return with_plain_windows(lambda: layer(x))
 
-    assert "conv_general" not in str(jax.make_jaxpr(ours)(picture))
+    assert not re.search("conv_general|reduce_window", str(jax.make_jaxpr(ours)(picture)))
     np.testing.assert_allclose(jax.jit(ours)(picture), layer(picture), atol=1e-5)
 
 
@@ -162,7 +165,7 @@ class Mine(eqx.Module):
         self.dropout, self.order = eqx.nn.Dropout(0.3), jax.random.permutation(key, 12)
 
     def __call__(self, seen, *, key=None):
-        camera = self.conv(seen["camera"].transpose(2, 0, 1)).mean((1, 2))
+        camera = eqx.nn.MaxPool2d(2, 2)(self.conv(seen["camera"].transpose(2, 0, 1))).mean((1, 2))
         things = seen["things"].ravel()[self.order]
         return self.dropout(self.mlp(jnp.concatenate([camera, things])), key=key) + seen["speed"]
 

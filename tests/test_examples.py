@@ -4,7 +4,7 @@ import runpy
 import sys
 from pathlib import Path
 
-from probes import LEARNS, QUIET, SMALL, Secret
+from probes import LEARNS, QUIET, Secret
 
 import heedful
 
@@ -37,7 +37,8 @@ def test_own_loss(capsys):
 
 
 def test_own_encoder():
-    settings = SMALL | {"model.encoder": f"{EXAMPLES}/own_encoder.py:Deeper", "world.side": 8}
+    settings = {"model.encoder": f"{EXAMPLES}/own_encoder.py:Deeper", "train.eval_episodes": 1}
+    settings |= {"train.precision": "bfloat16", "train.team": "*"}
     run = heedful.train(f"{EXAMPLES}/pictures.py:Lookout", steps=1, settings=settings, **QUIET)
     assert run.log[0]["gradient_norm"] > 0
 

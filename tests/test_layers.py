@@ -8,6 +8,7 @@ from heedful import layers
 from heedful.env.arrays import make_key
 from heedful.team.distributions import Categorical
 from heedful.xla import hoisting, products
+from heedful.xla.options import compiled
 
 X = np.linspace(-30, 30, 2001, dtype="f")
 
@@ -79,7 +80,7 @@ def test_a_hoisted_scan_equals_the_plain_one_and_leaves_one_product_in_its_loop(
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-def test_tuned_products_round_their_operands_and_nothing_else(precision):
+def test_fast_products_round_their_operands_and_nothing_else(precision):
     rng = np.random.default_rng(0)
     x, weight, slope = (rng.normal(size=s).astype("f") for s in [(19, 16), (32, 16), (19, 32)])
     gradient = jax.grad(lambda weight: (jnp.tensordot(x, weight, (-1, 1)) * slope).sum())
@@ -88,8 +89,15 @@ def test_tuned_products_round_their_operands_and_nothing_else(precision):
     np.testing.assert_allclose(found, rounded[0].T @ rounded[1], atol=1e-5)
 
 
+@pytest.mark.parametrize("product", ["ab,ac->bc", "ab,ca->bc", "ba,ca->cb", "ab,ac->cb"])
+def test_a_users_product_runs_in_bfloat16_however_it_is_transposed(product):
+    left, right = np.random.default_rng(0).integers(-4, 4, (2, 128, 128)).astype("f")
+    narrow = products.with_fast_products(lambda *both: jnp.einsum(product, *both), "bfloat16")
+    np.testing.assert_array_equal(compiled(narrow)(left, right), np.einsum(product, left, right))
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
-def test_a_tuned_recurrence_has_the_same_gradient_and_no_weight_sum_in_its_loop(
+def test_a_fast_recurrence_has_the_same_gradient_and_no_weight_sum_in_its_loop(
     precision, tolerance
 ):
     rng = np.random.default_rng(0)

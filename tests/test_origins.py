@@ -305,3 +305,7 @@ def test_digests_change_only_with_their_reading():
     """Or a run that was paused before an upgrade would take its code for edited."""
     assert own_code.READING == "1, Python 3.11"
     assert own_code.digest(OwnCode(written()).digests) == "d7e94128bae015ee"
+    # A method's digest also holds the annotated names of heedful's bases.
+    source = "import dataclasses, heedful.methods\n@dataclasses.dataclass(frozen=True)\n"
+    Path("mine.py").write_text(source + "class Mine(heedful.methods.Broadcast): pass")
+    assert OwnCode(registry.load("method", "mine.py:Mine")).digests["Mine"] == "a5100bd8dacd8652"

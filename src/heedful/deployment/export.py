@@ -10,7 +10,9 @@ import numpy as np
 from heedful.deployment.agent_export import AgentExport
 from heedful.deployment.conversion import converted
 from heedful.deployment.origins import centre_observation
+from heedful.deployment.verification import require_agreement
 from heedful.limits import UsageError, blaming
+from heedful.methods.base import is_built_in
 from heedful.runs.files import claimed, write_atomically, write_json
 from heedful.team.network import Params
 from heedful.team.step import Team
@@ -32,6 +34,8 @@ def export(team: Team, params: Params, mode: Mode, out: Path) -> dict[str, Any]:
         agent = AgentExport(team, params, mode)
         inputs = agent.examples()
         models = {name: converted(getattr(agent, name), inputs) for name in names}
+        if team.encoder is not None or not is_built_in(team.method):
+            require_agreement(team, agent, models)
     if layout.origins:
         inputs["observation"] = inputs["observation"].astype(np.float64)
         for model in models.values():

@@ -33,8 +33,9 @@ class Method:
     learns: ClassVar[bool] = True
     #: Whether it reads `cues.signal`, which only some worlds raise.
     needs_signals: ClassVar[bool] = False
+    # An annotation would put this in the fingerprint of every subclass, and stop paused runs.
     #: Whether it reads `inbox.offsets`, for which the world must give positions.
-    needs_offsets: ClassVar[bool] = False
+    needs_offsets = False
 
     @property
     def exchanges(self) -> int:

@@ -25,7 +25,7 @@ from heedful.limits import UsageError, blaming
 from heedful.team import constants
 from heedful.team.encoders import PartsEncoder
 from heedful.team.parts import Part, default_encoder, parts_of
-from heedful.xla.convolutions import as_products
+from heedful.xla.convolutions import with_plain_windows
 
 #: A user's `factory(shape, width, key=key)` that gives an Equinox module, or the module itself.
 EncoderFactory = Callable[..., Any]
@@ -190,7 +190,7 @@ class Encoding:
             return encoders[group]([part.of(observation).reshape(part.shape) for part in own])
         module = constants.unwrapped(encoders[group])
         arrays = self._space(group).unflattened(observation)
-        return as_products(lambda: _called(module, arrays, key))
+        return with_plain_windows(lambda: _called(module, arrays, key))
 
 
 def padded(vector: Vector, size: int) -> Vector:

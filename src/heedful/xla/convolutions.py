@@ -1,10 +1,13 @@
-"""Convolutions as matrix products.
+"""Convolutions as matrix products, and pooling as slices.
 
 Inside a loop, XLA's CPU backend runs most convolutions, and every one's gradient, by a fallback
 that is tens of times slower than a product of the same size. All of training is inside a loop.
+And the ONNX converter mistakes the axes of Equinox's pooling layers.
 """
 
 from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +17,13 @@ from jaxtyping import Array
 
 from heedful.xla.hoisting import apply, read
 from heedful.xla.options import barrier, on_cpu
+
+#: How each kind of pooling combines two values, and the value that changes nothing.
+POOLINGS = {
+    "reduce_window_max": (jnp.maximum, -np.inf),
+    "reduce_window_min": (jnp.minimum, np.inf),
+    "reduce_window_sum": (jnp.add, 0.0),
+}
 
 
 def patches(
@@ -28,29 +38,56 @@ def patches(
     """
     gaps = dilation or [1] * len(kernel)
     for index in reversed(range(len(kernel))):
-        axis, stride, gap = pictures.ndim - 1 - len(kernel) + index, strides[index], gaps[index]
-        reach = pictures.shape[axis] - gap * (kernel[index] - 1)
-        starts = range(0, gap * kernel[index], gap)
-        shifted = [jax.lax.slice_in_dim(pictures, at, at + reach, stride, axis) for at in starts]
+        axis = pictures.ndim - 1 - len(kernel) + index
+        shifted = _shifted(pictures, axis, kernel[index], strides[index], gaps[index])
         pictures = barrier(jnp.concatenate(shifted, -1))
     return pictures
 
 
-def as_products(function: Callable[[], Array]) -> Array:
-    """Call a function, with its plain convolutions done as products if this is a CPU."""
-    if not on_cpu():
-        return function()
+def with_plain_windows(function: Callable[[], Array]) -> Array:
+    """Call a function, with pooling done by slices and, on a CPU, convolutions by products."""
     with jax.disable_jit():  # so that the function's own calls are opened up
         traced = jax.make_jaxpr(function)()
     values = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
     for equation in traced.jaxpr.eqns:
         inputs = [read(values, variable) for variable in equation.invars]
-        outputs = [_product(equation, *inputs)] if _is_plain(equation) else apply(equation, inputs)
+        if _is_convolution(equation) and on_cpu():
+            outputs: Sequence[Any] = [_product(equation, *inputs)]
+        elif equation.primitive.name in POOLINGS and equation.outvars[0].aval.dtype == jnp.float32:
+            outputs = [_pooled(equation, *inputs)]
+        else:
+            outputs = apply(equation, inputs)
         values.update(zip(equation.outvars, outputs, strict=True))
     return read(values, traced.jaxpr.outvars[0])
 
 
-def _is_plain(equation: JaxprEqn) -> bool:
+def _pooled(pooling: JaxprEqn, values: Array) -> Array:
+    params, (combine, nothing) = pooling.params, POOLINGS[pooling.primitive.name]
+    values = _padded(values, nothing, params["padding"], params["base_dilation"])
+    windows = zip(
+        params["window_dimensions"],
+        params["window_strides"],
+        params["window_dilation"],
+        strict=True,
+    )
+    for axis, window in enumerate(windows):
+        values = reduce(combine, _shifted(values, axis, *window))
+    return values
+
+
+def _shifted(values: Array, axis: int, size: int, stride: int, gap: int) -> list[Array]:
+    """What each place in a window meets, as the window slides along an axis."""
+    reach = values.shape[axis] - gap * (size - 1)
+    starts = range(0, gap * size, gap)
+    return [jax.lax.slice_in_dim(values, start, start + reach, stride, axis) for start in starts]
+
+
+def _padded(values: Array, fill: float, padding: Sequence[Any], dilation: Sequence[int]) -> Array:
+    config = [(low, high, gap - 1) for (low, high), gap in zip(padding, dilation, strict=True)]
+    return jax.lax.pad(values, jnp.array(fill, values.dtype), config) if np.any(config) else values
+
+
+def _is_convolution(equation: JaxprEqn) -> bool:
     if equation.primitive.name != "conv_general_dilated":
         return False
     return equation.params["batch_group_count"] == 1
@@ -61,10 +98,8 @@ def _product(convolution: JaxprEqn, pictures: Array, kernel: Array) -> Array:
     picture_axes, kernel_axes, result_axes = params["dimension_numbers"]
     pictures = pictures.transpose(picture_axes[0], *picture_axes[2:], picture_axes[1])
     kernel = kernel.transpose(*kernel_axes[2:], kernel_axes[1], kernel_axes[0])
-    spread = zip(params["padding"], params["lhs_dilation"], strict=True)
-    padding = [(0, 0, 0), *((low, high, gap - 1) for (low, high), gap in spread), (0, 0, 0)]
-    if np.any(padding):
-        pictures = jax.lax.pad(pictures, jnp.zeros((), pictures.dtype), padding)
+    padding, dilation = [(0, 0), *params["padding"], (0, 0)], [1, *params["lhs_dilation"], 1]
+    pictures = _padded(pictures, 0, padding, dilation)
     cut = patches(pictures, kernel.shape[:-2], params["window_strides"], params["rhs_dilation"])
     groups, (inputs, outputs) = params["feature_group_count"], kernel.shape[-2:]
     if groups > 1:  # each output reads its own group's channels alone

@@ -54,9 +54,9 @@ def _run(traced: Any, equations: list[JaxprEqn], precision: str, arguments: list
 
 
 def _product(left: Any, right: Any, *, axes: Any, precision: str) -> Any:
-    if _is_wide(left.shape, right.shape, axes):
-        left, right = left.astype(precision), right.astype(precision)
-    product = partial(jax.lax.dot_general, preferred_element_type=jnp.float32)
+    product: Any = partial(jax.lax.dot_general, preferred_element_type=jnp.float32)
+    if precision != "float32" and _is_wide(left.shape, right.shape, axes):
+        left, right, product = left.astype(precision), right.astype(precision), _narrow_product
     summed, batched = axes
     # A weight's gradient sums over the leading axes, for which XLA first transposes the left side.
     sides = zip(summed, (left, right), strict=True)
@@ -64,6 +64,24 @@ def _product(left: Any, right: Any, *, axes: Any, precision: str) -> Any:
     if is_gradient and left.size > right.size + left.shape[-1] * right.shape[-1]:
         return barrier(product(right, left, (summed[::-1], batched))).T
     return product(left, right, axes)
+
+
+def _narrow_product(left: Any, right: Any, axes: Any) -> Any:
+    """XLA's bfloat16 kernel sums over the left side's last axis only.
+
+    The barriers keep it from folding a neighbouring transpose in, and then failing as it runs.
+    """
+    (own, others), _ = axes
+    kept = [axis for axis in range(left.ndim) if axis not in own]
+    rows = [left.shape[axis] for axis in kept]
+    columns = [size for axis, size in enumerate(right.shape) if axis not in others]
+    left = barrier(left.transpose(*kept, *own).reshape(math.prod(rows), -1))
+    if list(others) == [right.ndim - 1]:
+        right, axis = right.reshape(math.prod(columns), -1), 1
+    else:
+        right, axis = jnp.moveaxis(right, others, range(len(others))).reshape(left.shape[1], -1), 0
+    result = jax.lax.dot_general(left, right, (((1,), (axis,)), ((), ())), None, jnp.float32)
+    return barrier(result).reshape(*rows, *columns)
 
 
 def _scan(scan: JaxprEqn, precision: str, inputs: list[Any]) -> Sequence[Any]:
