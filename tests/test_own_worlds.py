@@ -111,6 +111,14 @@ def test_an_ordinary_mistake_gets_one_line(factory, message):
     assert "\n" not in str(caught.value)
 
 
+def test_a_tuple_of_rows_is_not_taken_for_an_observations_parts():
+    def reset(self, key):
+        return 0, TimeStep((jnp.array([1, 2]), jnp.array([3, 4])), 0.0)
+
+    square = pair(spec=Spec(2, 2, 2, 4), reset=reset, step=lambda self, *given: self.reset(None))
+    assert checked(square).reset(KEY)[1].observation.tolist() == [[1, 2], [3, 4]]
+
+
 def test_sizes_may_be_computed_with_numpy():
     assert repr(asdict(Spec(np.int64(2), np.prod([1]), 2, 4.0))) == repr(asdict(Pair.spec))
 

@@ -191,6 +191,14 @@ def test_a_policy_and_robots_act_on_lists_as_the_team_does():
         observations, *_, infos = env.step(actions)
 
 
+def test_a_silent_teams_policy_asks_for_no_lists():
+    (game, _), params = both_ways("il", {"delay": 1})
+    actions = Policy(game.team, params, "greedy", 0).act(
+        {"agent_0": [0, 1]}, {"agent_0": {"alive": 1}}
+    )
+    assert actions["agent_0"] in (0, 1)
+
+
 @dataclass(frozen=True)
 class Whisper(CommNet):
     """Speaks to the last agent alone."""

@@ -252,7 +252,7 @@ def export(
     code: Code | None = None,
     as_json: Json = False,
 ) -> None:
-    """Write one agent's speak and act halves as ONNX models.
+    """Write the parts of one agent's step as ONNX models.
 
     Args:
         run: A run's folder.

@@ -1,6 +1,7 @@
 """The one place where the step of a user's JAX world, or of JaxMARL's, is checked and completed."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -158,8 +159,17 @@ class CheckedWorld(World):
         leaves, structure = jax.tree.flatten(state)
         return jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._trace.dtypes))
 
+    def _arrays(self, observation: Any) -> Any:
+        """A tuple with a flat observation for each agent is their rows, and not their parts."""
+        arrays, spec = _as_tree(observation), self.spec
+        if isinstance(arrays, tuple):
+            with suppress(TypeError, ValueError):
+                if (rows := jnp.asarray(arrays)).shape == (spec.agents, spec.observation_size):
+                    return rows
+        return arrays
+
     def _observation_space(self, observation: Any, call: str) -> Space:
-        spec, arrays = self.spec, _arrays(observation)
+        spec, arrays = self.spec, self._arrays(observation)
         space, shapes = Space.of_arrays(arrays), jax.tree.map(lambda x: x.shape, arrays)
         by_agent = all(array.shape[:1] == (spec.agents,) for array in jax.tree.leaves(arrays))
         is_flat = space.kind == "real" and len(space.shape) < 2
@@ -220,7 +230,7 @@ class CheckedWorld(World):
             if (value := getattr(now, name)) is not None:
                 fields[name] = jnp.asarray(value, int if name == "senders" else float)
         targets = {name: jnp.asarray(value, bool) for name, value in now.targets.items()}
-        arrays = _arrays(now.observation)
+        arrays = self._arrays(now.observation)
         flat = jax.vmap(partial(Space.of_arrays(arrays).flattened, xp=jnp))(arrays)
         return replace(now, observation=flat, targets=targets, **fields)
 
@@ -243,13 +253,13 @@ class CheckedWorld(World):
         return replace(now, targets=targets, metrics=metrics, **fields)
 
 
-def _arrays(observation: Any) -> Any:
+def _as_tree(observation: Any) -> Any:
     """An observation's dicts and tuples, with arrays in them. A list is an array."""
     if isinstance(observation, Mapping) or hasattr(observation, "_asdict"):
         parts = observation if isinstance(observation, Mapping) else observation._asdict()
-        return {key: _arrays(part) for key, part in parts.items()}
+        return {key: _as_tree(part) for key, part in parts.items()}
     if isinstance(observation, tuple):
-        return tuple(map(_arrays, observation))
+        return tuple(map(_as_tree, observation))
     return jnp.asarray(observation)
 
 

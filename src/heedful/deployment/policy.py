@@ -47,6 +47,8 @@ class Policy:
         self._blank, shape = jax.tree.flatten(team.start())
 
         def step(state: list[Any], packed: Any, told: Any) -> Any:
+            if layout.list_length is not None:  # a silent team is told none
+                told = {"senders": self._blank_infos["senders"]} | told
             flags, clock = packed[:, size:-1] != 0, packed[0, -1].view(jnp.uint32)
             now = TimeStep(
                 observation=packed[:, :size],
