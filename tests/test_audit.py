@@ -163,10 +163,8 @@ def test_an_on_off_signal_gives_the_divergence_of_on_from_off_and_moves_goals():
     params.network.heads.weight[1, 0] = np.log(9)  # on: (0.1, 0.9); off: (0.5, 0.5)
     params.network.trunk.first.weight[1, 1] = params.network.reader.own.weight[1, 1] = 1
     params.network.goal_layer.layers[0].weight[:] = np.eye(8)
-    params.network.goal_head.weight[1, :2] = (
-        np.log(3),
-        1e-4,
-    )  # whoever signals leans, barely, to hunting
+    # Whoever signals leans, barely, to hunting.
+    params.network.goal_head.weight[1, :2] = np.log(3), 1e-4
     found = audited(world, team, params)
     by_hand = 0.1 * np.log(0.2) + 0.9 * np.log(1.8)
     np.testing.assert_allclose(

@@ -96,6 +96,13 @@ def test_a_users_product_runs_in_bfloat16_however_it_is_transposed(product):
     np.testing.assert_array_equal(compiled(narrow)(left, right), np.einsum(product, left, right))
 
 
+@pytest.mark.parametrize(("asked", "expected"), [(None, 32.0), ("highest", 32 + 2**-5)])
+def test_a_product_keeps_the_precision_that_its_author_asked_for(asked, expected):
+    left = jnp.full((32, 32), 1 + 2**-10)  # which bfloat16 rounds to 1
+    narrow = products.with_fast_products(lambda a, b: jnp.dot(a, b, precision=asked), "bfloat16")
+    np.testing.assert_array_equal(compiled(narrow)(left, jnp.ones((32, 32))), expected)
+
+
 @pytest.mark.parametrize(("precision", "tolerance"), [("float32", 1e-4), ("bfloat16", 0.03)])
 def test_a_fast_recurrence_has_the_same_gradient_and_no_weight_sum_in_its_loop(
     precision, tolerance

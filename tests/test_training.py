@@ -248,12 +248,8 @@ PATIENT = {"train.discount": 0.9, "train.learning_rate": 0.01}
         ("samp", {"method.target": "knows", "model.shared": False}, 3.7, 4),
         ("amp", {"train.objective": "a2c", "model.reader": "lstm"}, 3.7, 4),
         ("vain", {"train.optimiser": "muon", "model.shared": False}, 3.7, 4),
-        (
-            "dial",
-            {"method.bits": 2, "method.noise": 0.5},
-            3.2,
-            3.7,
-        ),  # it must guess on the first step
+        # These two listen first, and so must guess on the first step.
+        ("dial", {"method.bits": 2, "method.noise": 0.5}, 3.2, 3.7),
         ("tarmac", {}, 3.2, 3.7),
         # A gate or a word is learnt from the sender's reward. A gate left to chance gets 3.25.
         ("ic3net", {"train.team_reward": 1, "model.critic": "separate"}, 3.7, 4),

@@ -60,9 +60,8 @@ class CheckedWorld(World):
     def agent_layout(self) -> AgentLayout:
         if not self.is_adapter:
             layout = super().agent_layout
-            return replace(
-                layout, roles=(replace(layout.roles[0], observation=self._trace.observation),)
-            )
+            role = replace(layout.roles[0], observation=self._trace.observation)
+            return replace(layout, roles=(role,))
         with blaming(f"{self._name}'s reset cannot be traced by JAX"):
             return self.world.agent_layout
 
@@ -119,6 +118,7 @@ class CheckedWorld(World):
                 state, now = shown
                 spaces.append(self._observation_space(now.observation, call))
                 self._require_shapes(now, call)
+                self._require_rows(now, call)
                 varying.update(f for f in PRESENCE if not isinstance(getattr(now, f), bool))
                 return jax.tree.map(jnp.asarray, state), self._as_arrays(now)
 
@@ -196,19 +196,6 @@ class CheckedWorld(World):
             **{name: [pairs] for name in ("links", "distances")},
         }
         fields = [(name, getattr(now, name), shapes) for name, shapes in allowed.items()]
-        for name, columns in (("senders", "places"), ("positions", "dimensions")):
-            shape = (1, 1) if (value := getattr(now, name)) is None else jnp.asarray(value).shape
-            if value is not None and (len(shape) != 2 or shape[0] != spec.agents or not shape[1]):
-                raise UsageError(
-                    f"{self._name}'s {call} gives {name} of shape {shape}. That must be"
-                    f" ({spec.agents}, {columns})."
-                )
-        if now.senders is not None and not jnp.issubdtype(
-            jnp.asarray(now.senders).dtype, jnp.integer
-        ):
-            raise UsageError(
-                f"{self._name}'s senders must be agents' indices. For a mask, give links."
-            )
         fields += [(f"target {name!r}", value, [pairs]) for name, value in now.targets.items()]
         fields += [(f"metric {name!r}", value, [one]) for name, value in now.metrics.items()]
         for name, value, shapes in fields:
@@ -221,6 +208,23 @@ class CheckedWorld(World):
                 )
         if now.goals is not None and not spec.goals:
             raise UsageError(f"{self._name}'s {call} gives goals, but its spec names none.")
+
+    def _require_rows(self, now: TimeStep, call: str) -> None:
+        """Check the fields that have a row for each agent, as long as the world likes."""
+        agents = self.spec.agents
+        for name, columns in (("senders", "places"), ("positions", "dimensions")):
+            if (value := getattr(now, name)) is None:
+                continue
+            rows = jnp.asarray(value)
+            if rows.ndim != 2 or len(rows) != agents or not rows.size:
+                raise UsageError(
+                    f"{self._name}'s {call} gives {name} of shape {rows.shape}. That must be"
+                    f" ({agents}, {columns})."
+                )
+            if name == "senders" and not jnp.issubdtype(rows.dtype, jnp.integer):
+                raise UsageError(
+                    f"{self._name}'s senders must be agents' indices. For a mask, give links."
+                )
 
     def _as_arrays(self, now: TimeStep) -> TimeStep:
         """With truth values as such, since `~` makes nonsense of 0 and 1."""

@@ -37,9 +37,8 @@ def survey(batch: EnvBatch) -> Survey:
     """
     # Each is played once, since some differ on their second use whatever the seed.
     alone, again = list(_play(batch, slot=0, seed=0)), list(_play(batch, slot=1, seed=0))
-    other = list(
-        _play(batch, slot=1, seed=1)
-    )  # first, so that its errors are not put down to sharing
+    # Played before the test of sharing, so that its errors are not put down to that.
+    other = list(_play(batch, slot=1, seed=1))
     if _is_same(alone, again) and _shares_state(batch, alone):
         raise UsageError(
             f"Stepping one environment changed what another showed. {SHARED} Look for a list, a"

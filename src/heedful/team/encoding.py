@@ -195,9 +195,8 @@ class Encoding:
 
 def padded(vector: Vector, size: int) -> Vector:
     """Add zeros to a vector until it has this size."""
-    return (
-        vector if len(vector) == size else jnp.concatenate([vector, jnp.zeros(size - len(vector))])
-    )
+    missing = size - len(vector)
+    return jnp.concatenate([vector, jnp.zeros(missing)]) if missing else vector
 
 
 def _called(module: Any, observation: Any, key: PRNGKeyArray | None) -> Any:

@@ -207,15 +207,14 @@ class TeamShape:
             message = method.send(weights, thought, cues)
             _require_message(message, sizes.agents)
             everyone = jnp.ones(sizes.senders, bool)
+            offsets = jnp.zeros((sizes.senders, sizes.offset)) if method.needs_offsets else None
             inbox = Inbox(
                 unmasked=jnp.tile(message.payload, (sizes.senders, 1)),
                 arrived=everyone,
                 linked=everyone,
                 own=message.payload,
                 senders=jnp.arange(sizes.senders),
-                known_offsets=jnp.zeros((sizes.senders, sizes.offset))
-                if method.needs_offsets
-                else None,
+                known_offsets=offsets,
                 round=round_,
             )
             heard = method.receive(weights, thought, inbox)

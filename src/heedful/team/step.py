@@ -45,9 +45,8 @@ class Team(TeamShape):
         senders = Senders.of(now.senders)
         links = None if now.links is None else senders.pick(now.links)
         if now.leaving is not None:  # it listens once more, for its value, but has left the talk
-            stays = jnp.broadcast_to(
-                senders.gather(~now.leaving), (len(now.alive), self.sizes.senders)
-            )
+            shape = len(now.alive), self.sizes.senders
+            stays = jnp.broadcast_to(senders.gather(~now.leaving), shape)
             links = stays if links is None else links & stays
         offsets = None if now.positions is None else senders.displacements(now.positions)
         distances = None if now.distances is None else senders.pick(now.distances)
@@ -114,25 +113,22 @@ class Team(TeamShape):
             The next state, and what was said and done.
         """
         count, method = self.spec.agents, self.method
-        action_key, choice_key, speech_key, *round_keys = jax.random.split(
-            key, 3 + method.exchanges
-        )
+        keys = jax.random.split(key, 3 + method.exchanges)
+        action_key, choice_key, speech_key, *round_keys = keys
 
         def speakers_keys(key: PRNGKeyArray) -> PRNGKeyArray:
             return jax.random.split(jax.random.fold_in(key, len(self.impairments)), count)
 
         agents = select(inputs.fresh, self.blank(count), state.agents)
-        features = self.recollect(
-            params, agents, features or self.encode(params, inputs, key, mode)
-        )
+        features = features or self.encode(params, inputs, key, mode)
+        features = self.recollect(params, agents, features)
         is_selective = self.message_shape.is_addressed or inputs.senders.index is not None
         is_impaired = self.impairments or intervention or inputs.links is not None
         reaches_all = not (self.members or is_selective or is_impaired)
         speeches, rounds, held = [], [], []
         for index, round_key in enumerate(round_keys):
-            message = self.speak(
-                params, agents, features, inputs, index, speakers_keys(round_key), mode
-            )
+            own_keys = speakers_keys(round_key)
+            message = self.speak(params, agents, features, inputs, index, own_keys, mode)
             speeches.append(Speech(features.thought, message))
             now = Conditions(inputs.fresh, inputs.distances, index, round_key)
             sent = delivery.on_links(self, inputs, message)
@@ -152,9 +148,8 @@ class Team(TeamShape):
         )
         if agents.said is not None:  # its first message was the last step's, and its last is new
             speeches = [*speeches[1:], Speech(features.thought, agents.said)]
-        agents = select(
-            inputs.alive, agents, self.blank(count)
-        )  # whoever fills a slot starts blank
+        # Whoever fills an empty slot starts blank.
+        agents = select(inputs.alive, agents, self.blank(count))
         speeches = [Speech(thought, said._replace(odds=None)) for thought, said in speeches]
         talk = Talk(_stacked(speeches), *_stacked(rounds))
         return TeamState(agents, tuple(held)), output._replace(senders=packets.senders, talk=talk)
@@ -185,11 +180,8 @@ class Team(TeamShape):
         """Make one agent's first thought. Only training gives a key."""
         observation = self.normalised(group, params, observation, agent)
         attributes = observation[len(observation) - self.encoding.attributes :]
-        return Features(
-            params.network.trunk(self.encoding, group, observation, agent, key),
-            attributes,
-            observation,
-        )
+        thought = params.network.trunk(self.encoding, group, observation, agent, key)
+        return Features(thought, attributes, observation)
 
     def encode(self, params: Params, inputs: TeamInput, key: PRNGKeyArray, mode: Mode) -> Features:
         """Do the part of a step that no message or memory changes."""
@@ -229,11 +221,8 @@ class Team(TeamShape):
                 message = self.method.send(weights, thought, cues)
             except NotImplementedError:  # `jax.random.poisson` refuses heedful's kind of key
                 message = self.method.send(weights, thought, cues._replace(key=default_key(key)))
-            return (
-                message.payload,
-                message.sent,
-                None if message.to is None else jnp.asarray(message.to),
-            )
+            to = None if message.to is None else jnp.asarray(message.to)
+            return message.payload, message.sent, to
 
         own = jnp.arange(self.spec.agents) if inputs.agents is None else inputs.agents
         given = features.thought, agents.choice, inputs.signals, keys, own
@@ -275,13 +264,10 @@ class Team(TeamShape):
         thought, memory = self.each_agent(
             AgentNetwork.remember, network, features.thought, agents.memory
         )
-        features, heads = (
-            features._replace(thought=thought),
-            self.each_agent(AgentNetwork.decide, network, thought),
-        )
-        policy = self._policy(
-            heads.action if method.learns else jnp.zeros_like(heads.action), inputs
-        )
+        features = features._replace(thought=thought)
+        heads = self.each_agent(AgentNetwork.decide, network, thought)
+        outputs = heads.action if method.learns else jnp.zeros_like(heads.action)
+        policy = self._policy(outputs, inputs)
         choice_policy = Categorical.of(heads.choice) if method.choices else None
 
         def sample(distribution: Distribution, draws: Array) -> Array:

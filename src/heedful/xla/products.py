@@ -139,8 +139,9 @@ def _sums_of_products(body: Any, carries: list[Any]) -> dict[int, tuple[JaxprEqn
 
 
 def _is_product(equation: JaxprEqn) -> bool:
+    """Is it a float32 product, for which its author has asked for no particular precision?"""
     operands: list[Any] = equation.invars
-    is_dot = equation.primitive.name == "dot_general"
+    is_dot = equation.primitive.name == "dot_general" and equation.params["precision"] is None
     return is_dot and all(operand.aval.dtype == jnp.float32 for operand in operands)
 
 
