@@ -139,11 +139,8 @@ class Run:
         found = cast(
             Audit, {key: value for key, value in measures.items() if key != "faithfulness"}
         )
-        found["method"], found["trained_steps"], found["code_differs"] = (
-            recipe.method,
-            steps,
-            changed,
-        )
+        found["method"], found["trained_steps"] = recipe.method, steps
+        found["code_differs"] = changed
         found["scores_cancel"] = result["scores_cancel"]
         found["attention"], found["benefit"] = _attention(result, measures), gain
         found["sentences"] = verdict.sentences(found)

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 
-from heedful.xla.hoisting import apply
+from heedful.xla.interpreter import apply
 
 #: These change a flag's type or shape, but not what it says.
 CASTS = {"convert_element_type", "broadcast_in_dim", "reshape", "squeeze", "copy", "stop_gradient"}

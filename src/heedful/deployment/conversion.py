@@ -1,19 +1,19 @@
 """From a JAX function of named arrays to an ONNX model, through jax2onnx."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, partial
+from functools import cache
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.extend.core import JaxprEqn
 
 from heedful.limits import UsageError
-from heedful.xla.hoisting import apply, read
+from heedful.xla.interpreter import apply, call
 
 OPSET = 21  # older than the converter's default, since robots run old runtimes
 
@@ -26,7 +26,7 @@ def converted(function: Callable[..., Any], examples: dict[str, np.ndarray]) -> 
         traced, results = jax.make_jaxpr(function, return_shape=True)(examples)
     names = sorted(examples)
     return to_onnx(
-        partial(_without_empty_arrays, traced),
+        lambda *arguments: call(traced, arguments, _without_empty_arrays),
         [jax.ShapeDtypeStruct(examples[name].shape, examples[name].dtype) for name in names],
         model_name=function.__name__,
         opset=OPSET,
@@ -69,24 +69,14 @@ def _despite_broken_flax() -> Iterator[None]:
         yield
 
 
-def _without_empty_arrays(traced: ClosedJaxpr, *arguments: Any) -> list[Any]:
-    """Run a traced function. A team has empty arrays where it lacks a part, and they crash
-    onnxruntime."""
-    jaxpr = traced.jaxpr
-    values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*traced.consts, *arguments], strict=True))
-
-    for step in jaxpr.eqns:
-        shapes: list[Any] = [variable.aval for variable in step.outvars]
-        inputs = [read(values, variable) for variable in step.invars]
-        filled = [value for value in inputs if np.size(value)]
-        is_empty_sum = step.primitive.name in ("dot_general", "reduce_sum") and len(filled) < len(
-            inputs
-        )
-        if is_empty_sum or not any(shape.size for shape in shapes):
-            outputs: Any = [np.zeros(shape.shape, shape.dtype) for shape in shapes]
-        elif step.primitive.name == "optimization_barrier":
-            outputs = inputs
-        else:
-            outputs = apply(step, filled if step.primitive.name == "concatenate" else inputs)
-        values.update(zip(step.outvars, outputs, strict=True))
-    return [read(values, variable) for variable in jaxpr.outvars]
+def _without_empty_arrays(equation: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    """A team has empty arrays where it lacks a part, and they crash onnxruntime."""
+    name = equation.primitive.name
+    shapes: list[Any] = [variable.aval for variable in equation.outvars]
+    filled = [value for value in inputs if np.size(value)]
+    is_empty_sum = name in ("dot_general", "reduce_sum") and len(filled) < len(inputs)
+    if is_empty_sum or not any(shape.size for shape in shapes):
+        return [np.zeros(shape.shape, shape.dtype) for shape in shapes]
+    if name == "optimization_barrier":
+        return inputs
+    return apply(equation, filled if name == "concatenate" else inputs)

@@ -54,10 +54,8 @@ def _messages(team: Team, params: Params, mode: Mode) -> np.ndarray:
         thought, choice, signals = (each[places] for each in rows)
         everyone = jnp.ones(len(places), bool)
         state = AgentState((), None, choice if team.method.choices else None)
-        inputs, features = (
-            TeamInput(thought, everyone, everyone, signals=signals),
-            Features(thought, thought),
-        )
+        inputs = TeamInput(thought, everyone, everyone, signals=signals)
+        features = Features(thought, thought)
         rounds = range(team.method.exchanges)
         each = [team.speak(params, state, features, inputs, r, None, mode).payload for r in rounds]
         return delivery.rounded(team, jnp.stack(each)[:, team.is_member])

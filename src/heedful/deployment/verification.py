@@ -40,11 +40,8 @@ def require_agreement(team: Team, agent: AgentExport, models: Mapping[str, Any])
 
 def _trials(team: Team, agent: AgentExport) -> list[dict[str, Any]]:
     """Inputs for one member of each group of agents, several times over."""
-    rng, blank, groups = (
-        np.random.default_rng(0),
-        agent.examples(),
-        np.array(team.encoding.group_of),
-    )
+    rng, blank = np.random.default_rng(0), agent.examples()
+    groups = np.array(team.encoding.group_of)
     members_first = np.argsort(~team.is_member, kind="stable")
     trials = []
     for index in [*members_first[np.unique(groups[members_first], return_index=True)[1]]] * TRIALS:

@@ -1,5 +1,6 @@
 """Random keys, and small tools for trees of arrays."""
 
+from collections.abc import Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import jax
@@ -17,6 +18,11 @@ def select(condition: Bool[Array, "..."], chosen: Tree, other: Tree) -> Tree:
         return jnp.where(jnp.expand_dims(condition, range(condition.ndim, a.ndim)), a, b)
 
     return jax.tree.map(where, chosen, other)
+
+
+def stacked(trees: Iterable[Tree], xp: Any = jnp) -> Tree:
+    """Join trees of one structure along a new first axis, with NumPy or `jax.numpy`."""
+    return jax.tree.map(lambda *each: xp.stack(each), *trees)
 
 
 def masked_mean(values: Array, mask: Array, axis: int | None = None) -> Array:

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from heedful.env.arrays import AnyArray
+from heedful.env.arrays import AnyArray, stacked
 from heedful.evaluation.audit_player import AuditPlayer
 from heedful.methods import Message
 from heedful.team.counterfactual import Alternatives, count_words, has_words
@@ -34,7 +34,7 @@ class MessageBank(NamedTuple):
         steps = min(max(MOST_VALUES // max(values, 1), 8), most_steps)
         played = islice(player.play(params, next(player.starts(player.size, FIRST_DONOR))), steps)
         each = [(seen.alive & at.running[:, None], at.running, seen.said) for at, seen in played]
-        living, running, said = jax.tree.map(lambda *steps: np.stack(steps), *each)
+        living, running, said = stacked(each, np)
         alive = living.T  # [senders, donors, time]
         senders, donors = np.ogrid[: alive.shape[0], : alive.shape[1], :1][:2]
         order = np.argsort(~alive, axis=-1, kind="stable")

@@ -12,7 +12,7 @@ import numpy as np
 
 from heedful.config.parsing import Flat
 from heedful.config.recipe import Recipe
-from heedful.env.arrays import AnyArray
+from heedful.env.arrays import AnyArray, stacked
 from heedful.env.targets import JOINT_REWARD
 from heedful.evaluation.episodes import EpisodeSource, Player
 from heedful.experiment import defaults
@@ -65,7 +65,7 @@ def _findings(game: Game, recipe: Recipe) -> CheckReport:
     began = time.perf_counter()
     steps = list(_play(player, params, spec.max_steps, SECONDS))
     seconds, layout = time.perf_counter() - began, world.agent_layout
-    running, still_running, samples = jax.tree.map(lambda *each: np.stack(each), *steps)
+    running, still_running, samples = stacked(steps, np)
     counted = samples.alive & running[..., None]
     rewards = np.where(running[..., None], samples.reward, 0)
     ended = ~still_running[-1]

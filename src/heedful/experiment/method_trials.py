@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from heedful.env.arrays import stacked
 from heedful.methods import Batch, Cues, Heard, Inbox, Message, Weights
 from heedful.methods.base import overrides
 from heedful.team import constants
@@ -113,7 +114,7 @@ def tried(team: Team) -> Trial:
 
     def trial(weights: Weights, others: Weights) -> Trial:
         each = [in_round(weights, others, round_) for round_ in range(team.method.exchanges)]
-        found = jax.tree.map(lambda *rounds: jnp.stack(rounds), *each)
+        found = stacked(each)
         is_taught = found.has_gradient | ~found.has_voice
         has_gradient = is_taught.all() & found.has_gradient.any()
         return Trial(found.leaks.any(), found.has_voice.any(), has_gradient, found.deployed)

@@ -80,11 +80,8 @@ class _Run:
     def __init__(self, job: Job, learner: Learner, evaluate: Evaluator, stack: ExitStack):
         self._job, self._settings, self._evaluate = job, learner.settings, evaluate
         self._folder, self._game = RunFolder(job.out), learner.game
-        self._params, self.steps, self._seconds = (
-            initial_params(self._game.team, job.recipe.seed),
-            0,
-            0.0,
-        )
+        self._params = initial_params(self._game.team, job.recipe.seed)
+        self.steps, self._seconds = 0, 0.0
         if job.parent:
             self._params = stored_state.restored_params(job.parent.checkpoint, self._params)
         self._record = self._new_record()  # first, so that a world that fails leaves no folder
@@ -134,10 +131,8 @@ class _Run:
         steps, every = int(state.steps), self._settings.eval_every
         if summary.non_finite[0] != non_finite.NOTHING:
             raise TrainingError(self._why_stopped(summary, steps))
-        self._params, self._seconds = (
-            jax.device_get(state.params),
-            round(self._seconds + seconds, 4),
-        )
+        self._params = jax.device_get(state.params)
+        self._seconds = round(self._seconds + seconds, 4)
         figures = self._scores(summary, state) | _terms(summary)
         row = cast(LogRow, {"steps": steps, "seconds": self._seconds} | figures)
         if every and steps // every > self.steps // every:

@@ -17,18 +17,8 @@ Json = dict[str, Any]
 Migration = Callable[[Json], Json]
 #: In Adam's flat moments of formats 1 and 2, the order of the words in the weights' names.
 FLAT_ORDER = (
-    *(
-        "first",
-        "names",
-        "encoder",
-        "recall",
-        "method",
-        "reader",
-        "memory",
-        "final",
-        "heads",
-        "head",
-    ),
+    *("first", "names", "encoder", "recall", "method"),
+    *("reader", "memory", "final", "heads", "head"),
     *("goal_layer", "goal_head", "critic", "scaling", "branch", "own", "other", "resize", "cell"),
     *("from_input", "from_state", "gates", "layers", "weight", "bias"),
     *("scale", "mean", "variance", "count"),

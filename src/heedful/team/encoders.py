@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from heedful.env.arrays import masked_mean
 from heedful.layers import RELU_GAIN, Linear, Stack, Vector
-from heedful.team.parts import Part, channel_axis, sides
+from heedful.team.parts import Part, channel_axis, is_item, sides
 from heedful.xla.convolutions import patches
 
 FILTERS, MAPPED_FILTERS = 32, 8
@@ -93,10 +93,10 @@ class SetEncoder(eqx.Module):
         self.layers = Stack(shape[-1], width, 2, rng)
 
     def __call__(self, items: Float[Array, "items features"]) -> Vector:
-        is_item = jnp.abs(items).max(1, keepdims=True) > 0
-        features = jnp.where(is_item, self.layers(items), 0)
-        share = is_item.astype(float).mean(0)
-        return jnp.concatenate([masked_mean(features, is_item, axis=0), features.max(0), share])
+        is_there = is_item(items)
+        features = jnp.where(is_there, self.layers(items), 0)
+        share = is_there.astype(float).mean(0)
+        return jnp.concatenate([masked_mean(features, is_there, axis=0), features.max(0), share])
 
 
 class PartsEncoder(eqx.Module):

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from heedful.env.arrays import AnyArray, masked_mean
-from heedful.team.parts import Part
+from heedful.team.parts import Part, is_item
 
 MOST_DEVIATIONS = 8.0
 #: A pixel's deviations are compressed beyond about the first of these, and clipped at the second.
@@ -84,8 +84,7 @@ class Normaliser(NamedTuple):
             return standard * jax.lax.rsqrt(1 + jnp.abs(standard) / PIXEL_KNEE)
         standard = standard.clip(-MOST_DEVIATIONS, MOST_DEVIATIONS)
         if part.kind == "set":  # a row of zeros is no item, and must stay so
-            is_item = jnp.abs(part.by_column(values)).max(1, keepdims=True) > 0
-            return jnp.where(is_item, part.by_column(standard), 0).ravel()
+            return jnp.where(is_item(part.by_column(values)), part.by_column(standard), 0).ravel()
         return standard
 
     def including(

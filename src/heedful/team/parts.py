@@ -85,6 +85,11 @@ def is_picture(shape: tuple[int, ...]) -> bool:
     return min(sides(shape)) >= (SHORTEST_BARE_SIDE if len(shape) == 2 else SHORTEST_SIDE)
 
 
+def is_item(rows: Array) -> Array:
+    """Say which rows of a set hold an item, as [rows, 1]. A row of zeros is no item."""
+    return jnp.abs(rows).max(1, keepdims=True) > 0
+
+
 def default_encoder(spaces: Sequence[Space]) -> str:
     """Choose `model.encoder` from the shapes of the agents' observations."""
     shapes = (leaf.network_shape for space in spaces for _, leaf in space.leaves())

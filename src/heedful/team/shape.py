@@ -13,6 +13,7 @@ from jaxtyping import Array
 
 from heedful.config.settings import ChannelSettings, ModelSettings
 from heedful.env.agent_layout import AgentLayout
+from heedful.env.arrays import stacked
 from heedful.env.spec import Spec
 from heedful.limits import UsageError
 from heedful.methods import Cues, Heard, Inbox, Message, Method, Sizes, Weights
@@ -151,7 +152,7 @@ class TeamShape:
         if self.model.shared and self.members is None:
             return one()
         copies = len(self.sides) if self.model.shared else self.spec.agents
-        return jax.tree.map(lambda *each: np.stack(each), *(one() for _ in range(copies)))
+        return stacked([one() for _ in range(copies)], np)
 
     def method_weights(self, rng: np.random.Generator) -> Weights:
         """Draw one agent's weights for the method, wrapped by `constants`."""

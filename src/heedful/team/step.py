@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from heedful.env.arrays import default_key, select
+from heedful.env.arrays import default_key, select, stacked
 from heedful.env.timestep import TimeStep
 from heedful.layers import Vector
 from heedful.methods import Cues, Heard, Inbox, Message
@@ -151,7 +151,7 @@ class Team(TeamShape):
         # Whoever fills an empty slot starts blank.
         agents = select(inputs.alive, agents, self.blank(count))
         speeches = [Speech(thought, said._replace(odds=None)) for thought, said in speeches]
-        talk = Talk(_stacked(speeches), *_stacked(rounds))
+        talk = Talk(stacked(speeches), *stacked(rounds))
         return TeamState(agents, tuple(held)), output._replace(senders=packets.senders, talk=talk)
 
     # The phases of a step. Each works on any number of agents, so an export can run one alone.
@@ -293,7 +293,3 @@ class Team(TeamShape):
         if self.spec.is_plain:
             return Categorical.of(outputs, inputs.action_mask)
         return Compound.of(outputs, inputs.action_mask, self.spec.picks, self.spec.actions)
-
-
-def _stacked(by_round: list[Any]) -> Any:
-    return jax.tree.map(lambda *each: jnp.stack(each), *by_round)

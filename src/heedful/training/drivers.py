@@ -5,10 +5,10 @@ from operator import itemgetter
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
+from heedful.env.arrays import stacked
 from heedful.play.game import EpisodeState
 from heedful.runs.checkpoints import Checkpoint
 from heedful.team.network import Params
@@ -59,8 +59,7 @@ class CompiledDriver(Driver):
             if count == 1:  # under `vmap`, a reset would be computed on every step
                 results = [learner.run_until(states[0], stops[0], settings)]
             else:
-                stacked = jax.tree.map(lambda *each: jnp.stack(each), *states)
-                whole = jax.vmap(learner.run_until, (0, 0, None))(stacked, stops, settings)
+                whole = jax.vmap(learner.run_until, (0, 0, None))(stacked(states), stops, settings)
                 results = [jax.tree.map(itemgetter(index), whole) for index in range(count)]
             states, summaries = zip(*results, strict=True)
             return jax.tree.leaves(states), summaries
@@ -99,7 +98,7 @@ class PoolDriver(Driver):
         keys, progress = self._plan(state)
         steps = [self._stepper.warm_up(state.params, state.episodes, keys[0], progress)] * len(keys)
         self._learn(
-            state, state.episodes, _stacked(steps), np.uint32(0), self._learner.dynamic_settings
+            state, state.episodes, stacked(steps, np), np.uint32(0), self._learner.dynamic_settings
         )
 
     def run_until(self, states: list[TrainState], stops: list[int]) -> Results:
@@ -120,7 +119,7 @@ class PoolDriver(Driver):
                 state.params, episodes, running, step_keys, progress
             )
             steps.append(step)
-        return episodes, _stacked(steps)
+        return episodes, stacked(steps, np)
 
     def _planned(self, state: TrainState) -> tuple[list[PRNGKeyArray], Array]:
         keys = self._learner.keys(state.seed, state.updates)[0]
@@ -144,7 +143,3 @@ def with_new_episodes(checkpoint: Checkpoint, new: TrainState) -> TrainState:
     """Give a checkpoint's state, but with the episodes that `new` has just begun."""
     stored = restored_state(checkpoint, new._replace(episodes=None, firsts=None))  # type: ignore[arg-type]
     return stored._replace(episodes=new.episodes, firsts=new.firsts)
-
-
-def _stacked(steps: list[Any]) -> Any:
-    return jax.tree.map(lambda *each: np.stack(each), *steps)

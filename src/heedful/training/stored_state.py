@@ -117,15 +117,14 @@ def arrays_of(state: TrainState) -> dict[str, Any]:
         pieces = zip(np.split(np.asarray(flat), ends), leaves, strict=True)
         return jax.tree.unflatten(structure, [piece.reshape(like.shape) for piece, like in pieces])
 
-    state = _with_moments(state, state, by_weight)
-    return dict(zip(names_of(state), jax.tree.leaves(state), strict=True))
+    return _by_name(_with_moments(state, state, by_weight))
 
 
 def restored_state(checkpoint: Checkpoint, like: TrainState) -> TrainState:
     """Read a state with the structure of `like`. Fields that are None there are left so."""
     by_weight = _with_moments(like, like, lambda flat: like.params)
     if checkpoint.format < migrations.FORMAT:
-        wanted = dict(zip(names_of(by_weight), jax.tree.leaves(by_weight), strict=True))
+        wanted = _by_name(by_weight)
         checkpoint = Checkpoint(migrations.state_from_format_2(checkpoint.arrays, wanted))
 
     def flat(moments: Params) -> np.ndarray:
@@ -147,6 +146,10 @@ def restored_objective(checkpoint: Checkpoint, like: TrainState) -> Any:
     """Read the objective's state alone, such as the units in which a stored critic speaks."""
     alone = TrainState._make([None] * len(like))._replace(objective=like.objective)
     return _restored(checkpoint, alone).objective
+
+
+def _by_name(tree: Any) -> dict[str, Any]:
+    return dict(zip(names_of(tree), jax.tree.leaves(tree), strict=True))
 
 
 def _restored(checkpoint: Checkpoint, like: Tree) -> Tree:

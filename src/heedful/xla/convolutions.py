@@ -15,7 +15,7 @@ import numpy as np
 from jax.extend.core import JaxprEqn
 from jaxtyping import Array
 
-from heedful.xla.hoisting import apply, read
+from heedful.xla.interpreter import apply, call
 from heedful.xla.options import barrier, on_cpu
 
 #: How each kind of pooling combines two values, and the value that changes nothing.
@@ -48,17 +48,16 @@ def with_plain_windows(function: Callable[[], Array]) -> Array:
     """Call a function, with pooling done by slices and, on a CPU, convolutions by products."""
     with jax.disable_jit():  # so that the function's own calls are opened up
         traced = jax.make_jaxpr(function)()
-    values = dict(zip(traced.jaxpr.constvars, traced.consts, strict=True))
-    for equation in traced.jaxpr.eqns:
-        inputs = [read(values, variable) for variable in equation.invars]
-        if _is_convolution(equation) and on_cpu():
-            outputs: Sequence[Any] = [_product(equation, *inputs)]
-        elif equation.primitive.name in POOLINGS and equation.outvars[0].aval.dtype == jnp.float32:
-            outputs = [_pooled(equation, *inputs)]
-        else:
-            outputs = apply(equation, inputs)
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return read(values, traced.jaxpr.outvars[0])
+    return call(traced, [], _plain)[0]
+
+
+def _plain(equation: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    if _is_convolution(equation) and on_cpu():
+        return [_product(equation, *inputs)]
+    results: list[Any] = equation.outvars
+    if equation.primitive.name in POOLINGS and results[0].aval.dtype == jnp.float32:
+        return [_pooled(equation, *inputs)]
+    return apply(equation, inputs)
 
 
 def _pooled(pooling: JaxprEqn, values: Array) -> Array:

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn, Literal, Var
 
-Values = dict[Var, Any]
+from heedful.xla.interpreter import Values, read, run
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -> Any:
@@ -26,13 +26,13 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
     outputs = jaxpr.outvars[len(first) :]
     given: Values = dict(zip(jaxpr.invars[len(first) :], jax.tree.leaves(inputs), strict=True))
     varying, unchanging = _following(jaxpr.eqns, jaxpr.invars)
-    fixed = _run(unchanging, dict(zip(jaxpr.constvars, traced.consts, strict=True)))
+    fixed = run(unchanging, dict(zip(jaxpr.constvars, traced.consts, strict=True)))
     from_carry, before = _following(varying, carry_in)
     inside, after = _leading_to(from_carry, carry_out)
 
     def over_time(equations: list[JaxprEqn], series: Values, wanted: list[Any]) -> list[Any]:
         def once(row: list[Any]) -> list[Any]:
-            values = _run(equations, fixed | dict(zip(series, row, strict=True)))
+            values = run(equations, fixed | dict(zip(series, row, strict=True)))
             return [read(values, variable) for variable in wanted]
 
         return jax.vmap(once)(list(series.values()))
@@ -47,7 +47,7 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
     kept = needed([*carry_in, *_results(inside)], after, outputs)
 
     def loop(carry: list[Any], row: list[Any]) -> tuple[list[Any], list[Any]]:
-        values = _run(inside, fixed | dict(zip([*carry_in, *fed], [*carry, *row], strict=True)))
+        values = run(inside, fixed | dict(zip([*carry_in, *fed], [*carry, *row], strict=True)))
         next_carry = [read(values, variable) for variable in carry_out]
         return next_carry, [values[variable] for variable in kept]
 
@@ -57,25 +57,6 @@ def scan(step: Callable[[Any, Any], tuple[Any, Any]], carry: Any, inputs: Any) -
     return jax.tree.unflatten(
         jax.tree.structure(shapes), [*last, *over_time(after, given, outputs)]
     )
-
-
-def read(values: Values, variable: Any) -> Any:
-    """Look up the value of a jaxpr's variable or literal."""
-    return variable.val if isinstance(variable, Literal) else values[variable]
-
-
-def apply(equation: JaxprEqn, arguments: Sequence[Any]) -> Sequence[Any]:
-    """Run one equation of a jaxpr on these arguments, and give its results as a list."""
-    primitive = equation.primitive
-    result = primitive.bind(*arguments, **primitive.get_bind_params(equation.params))
-    return result if primitive.multiple_results else [result]
-
-
-def _run(equations: list[JaxprEqn], values: Values) -> Values:
-    for equation in equations:
-        results = apply(equation, [read(values, variable) for variable in equation.invars])
-        values.update(zip(equation.outvars, results, strict=True))
-    return values
 
 
 def _following(equations: list[JaxprEqn], sources: Iterable[Any]) -> tuple[list[JaxprEqn], ...]:

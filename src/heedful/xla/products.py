@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import JaxprEqn
 
-from heedful.xla.hoisting import Values, apply, read
+from heedful.xla.interpreter import apply, bound, call, read, run
 from heedful.xla.options import barrier
 
 #: A product with an inner or outer size below this stays in float32.
@@ -31,26 +31,18 @@ def with_fast_products(function: Callable[..., Any], precision: str) -> Callable
 
     def rewritten(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        values = _run(traced, traced.jaxpr.eqns, precision, jax.tree.leaves(arguments))
-        results = [read(values, variable) for variable in traced.jaxpr.outvars]
+        results = call(traced, jax.tree.leaves(arguments), partial(_fast, precision))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return rewritten
 
 
-def _run(traced: Any, equations: list[JaxprEqn], precision: str, arguments: list[Any]) -> Values:
-    variables = [*traced.jaxpr.constvars, *traced.jaxpr.invars]
-    values = dict(zip(variables, [*traced.consts, *arguments], strict=True))
-    for equation in equations:
-        inputs = [read(values, variable) for variable in equation.invars]
-        if equation.primitive.name == "scan":
-            outputs = _scan(equation, precision, inputs)
-        elif _is_product(equation):
-            outputs = [_product(*inputs, axes=_axes(equation), precision=precision)]
-        else:
-            outputs = apply(equation, inputs)
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return values
+def _fast(precision: str, equation: JaxprEqn, inputs: list[Any]) -> Sequence[Any]:
+    if equation.primitive.name == "scan":
+        return _scan(equation, precision, inputs)
+    if _is_product(equation):
+        return [_product(*inputs, axes=_axes(equation), precision=precision)]
+    return apply(equation, inputs)
 
 
 def _product(left: Any, right: Any, *, axes: Any, precision: str) -> Any:
@@ -106,7 +98,9 @@ def _scan(scan: JaxprEqn, precision: str, inputs: list[Any]) -> Sequence[Any]:
     equations = [step for step in body.eqns if id(step) not in deferred]
 
     def loop(carry: list[Any], row: list[Any]) -> tuple[list[Any], Any]:
-        values = _run(traced, equations, precision, [*constants, *carry, *row])
+        values = run(
+            equations, bound(traced, [*constants, *carry, *row]), partial(_fast, precision)
+        )
         results = [carry[i] if i in sums else read(values, v) for i, v in enumerate(body.outvars)]
         operands = [[read(values, v) for v in product.invars] for product, _ in sums.values()]
         return results[:carries], (results[carries:], operands)
