@@ -1,6 +1,7 @@
 """Tiny worlds whose true values are known, and shortcuts for building teams."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from heedful.config import registry
 from heedful.config.settings import ChannelSettings, ModelSettings, TrainSettings
 from heedful.env.arrays import make_key
 from heedful.play.game import Game
+from heedful.runs import checkpoints
 from heedful.team.step import Team
 from heedful.team.types import TeamInput
 from heedful.training.collection import rollout_keys
@@ -146,6 +148,12 @@ def lively(team, seed=0):
     rng = np.random.default_rng(seed)
     params = initial_params(team, seed)
     return jax.tree.map(lambda w: w + rng.normal(0, 0.3, w.shape).astype("f"), params)
+
+
+def weights(folder):
+    """Those of the last run under a folder, as one vector."""
+    arrays = checkpoints.newest(max(Path(folder).rglob("step-*")).parent).weights
+    return np.concatenate([arrays[name].ravel() for name in sorted(arrays)])
 
 
 def learner_of(world, team, **train):

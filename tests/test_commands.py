@@ -4,7 +4,6 @@ import json
 import shutil
 from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
@@ -75,26 +74,3 @@ def test_a_run_stored_in_an_earlier_release_opens_and_plays_as_it_did(stored):
     assert run.log[-1]["steps"] == run.result["steps"]
     assert run.result["metrics"]["reward_per_agent"] > 0.5
     assert run.evaluate()["score"] == pytest.approx(run.result["score"], abs=0.1)
-
-
-def test_a_kept_program_serves_only_the_settings_that_made_it(cli, monkeypatch):
-    traces, trace = [], jax.export.export
-    monkeypatch.setattr(jax.export, "export", lambda f: traces.append(f) or trace(f))
-
-    def loss_and_traces(out, *settings):
-        job = ["switch-riddle", "--method=il", "--set=train.optimiser=adam", *TINY[2:], *settings]
-        traces.clear()
-        printed(cli, "train", *job, "--steps=60", f"--out={out}")
-        return heedful.load(out).log[-1]["value_loss"], len(traces)
-
-    kept = Path(jax.config.values["jax_compilation_cache_dir"], "programs")
-    before = set(kept.glob("*"))
-    first, traced = loss_and_traces("a", "--set=model.width=5")
-    assert traced == 1 and loss_and_traces("b", "--set=model.width=5") == (first, 0)
-    faster, traced = loss_and_traces("c", "--set=model.width=5", "--set=train.learning_rate=0.5")
-    assert faster != first and traced == 0
-    other, traced = loss_and_traces("d", "--set=model.width=5", "--set=train.normalise=false")
-    assert other != first and traced == 1
-    for path in set(kept.glob("*")) - before:
-        path.write_bytes(path.read_bytes()[:100])
-    assert loss_and_traces("e", "--set=model.width=5") == (first, 1)

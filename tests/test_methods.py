@@ -11,7 +11,7 @@ from heedful.config import registry
 from heedful.env.arrays import make_key
 from heedful.evaluation.audit_player import AuditPlayer
 from heedful.evaluation.episodes import EpisodeSource
-from heedful.evaluation.recording import record
+from heedful.evaluation.recording import Recorder
 from heedful.methods import Cues, Heard, Inbox, Sizes
 from heedful.play.game import Game
 from heedful.team.channels import Mute
@@ -154,7 +154,7 @@ def test_muting_a_silent_sender_changes_nothing_and_a_speaker_leaves_its_link():
 def test_a_replay_shows_what_the_audits_muting_would_change():
     team = team_of(Secret(), "ic3net")
     params, episodes = lively(team), EpisodeSource(Game(Secret(), team), greedy=False)
-    shown = record(episodes, params, seed=0, trained_steps=0).arrays
+    shown = Recorder(episodes)(params, seed=0, trained_steps=0).arrays
     player = AuditPlayer(episodes, seed=0)
     batch, nats = next(player.starts(1)), np.zeros_like(shown["influence"])
     for time in range(len(nats)):

@@ -19,7 +19,7 @@ from heedful.env.arrays import make_key
 from heedful.env.timestep import canonical
 from heedful.evaluation.audit_player import AuditPlayer
 from heedful.evaluation.episodes import EpisodeSource
-from heedful.evaluation.recording import record
+from heedful.evaluation.recording import Recorder
 from heedful.play.game import Game
 from heedful.report import tables
 from heedful.report.numbers import number
@@ -109,7 +109,7 @@ def test_a_phone_needs_no_sideways_scrolling(run, visit):
 def test_the_recorded_other_choice_is_that_under_a_muted_link():
     team = team_of(Secret(), "symbol")
     episodes, params = EpisodeSource(Game(Secret(), team), greedy=False), lively(team)
-    arrays, stage = record(episodes, params, 0, 0).arrays, AuditPlayer(episodes, seed=0)
+    arrays, stage = Recorder(episodes)(params, 0, 0).arrays, AuditPlayer(episodes, seed=0)
     position, _ = stage.step(params, next(stage.starts(1)))
     muted = np.zeros_like(stage.untouched.muted)
     muted[:, arrays["influence"][1, 2].argmax()] = True

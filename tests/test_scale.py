@@ -1,4 +1,4 @@
-"""Beyond one core: a Dask cluster, seeds under vmap, several devices, and large teams."""
+"""Beyond one core: a Dask cluster, seeds under vmap, and large teams."""
 
 import json
 import os
@@ -16,13 +16,12 @@ import probes
 import psutil
 import pytest
 from distributed import Client
-from probes import SMALL, Secret
+from probes import SMALL, Secret, weights
 
 import heedful
 from heedful.config.recipe import Recipe
 from heedful.experiment import build, defaults, local_pool, memory
 from heedful.experiment import run as training
-from heedful.runs import checkpoints
 from heedful.runs.folder import RunFolder
 
 LOOPBACK = ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
@@ -42,11 +41,6 @@ class Held(Secret):
 def world(pay=1.0):
     return Held(pay=pay)
 """
-
-
-def weights(folder):
-    arrays = checkpoints.newest(max(Path(folder).rglob("step-*")).parent).arrays
-    return np.concatenate([arrays[name].ravel() for name in sorted(arrays) if "brain." in name[:6]])
 
 
 def until(condition):
@@ -168,36 +162,6 @@ def test_seeds_that_train_together_equal_seeds_that_train_apart():
         training.train(group)
     np.testing.assert_allclose(weights("together-1"), weights("apart-1"), atol=1e-4)
     assert np.abs(weights("together-0") - weights("together-1")).max() > 0.1
-
-
-def test_worlds_sharded_over_devices_give_the_same_run_which_opens_on_one():
-    settings = SMALL | {
-        "train.worlds": 8,
-        "model.memory": "gru",
-        "train.precision": "float32",
-        "train.steps": 150,
-    }
-    code = f"""
-import dataclasses, heedful, jax, numpy, probes
-from heedful.experiment.build import learner_of
-from heedful.training.drivers import driver_of
-from heedful.training.sharding import Devices
-from heedful.training.stored_state import arrays_of
-run = heedful.train(probes.Secret, "samp", settings={settings}, out="many")
-heedful.train(probes.Secret, "commnet", steps=60_000, settings=probes.LEARNS, out="learnt")
-for devices in (4, 1):
-    learner = dataclasses.replace(learner_of(run.recipe), devices=Devices(devices))
-    driver = driver_of(learner)
-    driver.compile(states := [driver.begin(learner.game.team.build(0), 0, None)])
-    assert ("all-reduce" in driver.program.as_text()) == (devices == 4)
-assert learner_of(run.recipe).devices.count == 4
-arrays = arrays_of(driver.run_until(states, [150])[0][0])
-heedful.runs.checkpoints.save(run.path.with_name("one"), arrays, 0)
-"""
-    env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": str(Path(__file__).parent)}
-    subprocess.run([sys.executable, "-c", code], env=env, check=True)
-    np.testing.assert_allclose(weights("many"), weights("one"), atol=1e-4)
-    assert heedful.load("learnt", world=Secret).evaluate(256)["score"] > 3.7  # chance is 2
 
 
 def test_defaults_suit_the_device_and_the_teams_size(monkeypatch):

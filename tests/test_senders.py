@@ -21,7 +21,7 @@ from heedful.env.arrays import make_key
 from heedful.evaluation.audit import audit
 from heedful.evaluation.episodes import EpisodeSource, Player
 from heedful.evaluation.evaluation import Evaluator
-from heedful.evaluation.recording import record
+from heedful.evaluation.recording import Recorder
 from heedful.methods import Heard, Message
 from heedful.methods.commnet import CommNet
 from heedful.methods.samp import SAMP
@@ -115,7 +115,7 @@ def test_training_the_audit_and_the_replay_find_the_same_on_lists(monkeypatch):
 
     def findings(game):
         source = EpisodeSource(game, greedy=True)
-        found, arrays = audit(source, params, params, 16, 0), record(source, params, 0, 0).arrays
+        found, arrays = audit(source, params, params, 16, 0), Recorder(source)(params, 0, 0).arrays
         learner = Learner(game, TrainSettings(worlds=4, rollout=8, minibatches=2))
         update = compiled(lambda: learner.update(learner.start(params, np.uint32(0)), 0)[1].terms)
         return {

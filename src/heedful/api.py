@@ -90,7 +90,7 @@ def train(
                 update(row["steps"], total, row["score"])
                 return callback(row) if callback else None
 
-            training.train([job], on_row)
+            training.train([job], on_row, meanwhile=page.warm_up if report else lambda: None)
     if report:
         page.write(job.out)
     return Run(job.out, job.recipe)

@@ -1,5 +1,6 @@
 """The command line. Commands import what they need when they run, so that help is quick."""
 
+import atexit
 import errno
 import gc
 import logging
@@ -309,6 +310,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Run a command, and turn a mistake or a failure into one message and an exit status."""
     logging.basicConfig(format="%(message)s")
     gc.set_threshold(100_000)  # importing and tracing make objects that live on, by the million
+    atexit.register(gc.freeze)  # or Python spends a second sweeping them as it exits
     try:
         app(arguments, exit_on_error=False, print_error=False)
     except KeyboardInterrupt:

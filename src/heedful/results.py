@@ -16,7 +16,7 @@ from heedful.env.spec import Spec
 from heedful.evaluation.audit import audit
 from heedful.evaluation.episodes import EpisodeSource
 from heedful.evaluation.evaluation import Evaluator
-from heedful.evaluation.recording import record
+from heedful.evaluation.recording import Recorder
 from heedful.experiment.benefit import benefit
 from heedful.experiment.build import game_of, team_of
 from heedful.limits import UsageError, listed, require
@@ -130,9 +130,8 @@ class Run:
         with self._playing(recipe) as (game, params, steps, changed):
             source = EpisodeSource(game, train.greedy)
             count = source.batch_size if episodes is None else train.eval_episodes
-            measures = audit(
-                source, params, initial_params(game.team, recipe.seed), count, recipe.seed
-            )
+            untrained = initial_params(game.team, recipe.seed)
+            measures = audit(source, params, untrained, count, recipe.seed, page.warm_up)
         result: Evaluation | None = self.result
         if result is None or "scores_cancel" not in result or changed:
             result = self.evaluate(count)
@@ -167,7 +166,7 @@ class Run:
         recipe = self._changed(settings, None, seed)
         with self._playing(recipe) as (game, params, steps, changed):
             source = EpisodeSource(game, recipe.settings.train.greedy)
-            replay = record(source, params, recipe.seed, steps)
+            replay = Recorder(source)(params, recipe.seed, steps)
         if is_own and not changed and os.access(self.path, os.W_OK):
             replay.save(self.path)
         return replay

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import cache
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cache, partial
 from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,6 +40,7 @@ def converted(function: Callable[..., Any], examples: dict[str, np.ndarray]) -> 
 def _converter() -> Callable[..., Any]:
     try:
         to_onnx = _despite_broken_flax()(import_module("jax2onnx").to_onnx)
+        _import_equinox_plugins()
         # It imports most of itself on first use, and a fault there is not the method's.
         to_onnx(lambda x: -x, [jax.ShapeDtypeStruct((1,), np.float32)], opset=OPSET)
     except Exception as error:
@@ -48,6 +50,22 @@ def _converter() -> Callable[..., Any]:
             " Upgrade jax2onnx and flax, or install an older JAX."
         ) from error
     return to_onnx
+
+
+def _import_equinox_plugins() -> None:
+    """They build example layers as they are imported, which would compile for seconds.
+
+    Inside `eval_shape` nothing is computed, and heedful has no use for these plugins.
+    """
+
+    def load(module: str) -> None:
+        import_module(module)
+
+    root = Path(*import_module("jax2onnx").__path__)
+    for file in sorted(root.glob("plugins/equinox/**/[!_]*.py")):
+        module = ".".join(file.relative_to(root.parent).with_suffix("").parts)
+        with suppress(Exception):  # the converter then imports it as usual
+            jax.eval_shape(partial(load, module))
 
 
 @contextmanager

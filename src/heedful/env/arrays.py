@@ -32,9 +32,8 @@ def masked_mean(values: Array, mask: Array, axis: int | None = None) -> Array:
 
 def make_key(seed: ArrayLike, index: ArrayLike) -> PRNGKeyArray:
     """Make a random key from a seed. Each `index` gives an independent one."""
-    # Threefry is a slow loop on a CPU, but JAX 0.10 cannot compile Philox for several devices.
-    generator = "philox4x32" if jax.local_device_count() == 1 else "threefry2x32"
-    return jax.random.fold_in(jax.random.key(seed, impl=generator), index)
+    # JAX's default, Threefry, is a slow loop on a CPU.
+    return jax.random.fold_in(jax.random.key(seed, impl="philox4x32"), index)
 
 
 def default_key(key: PRNGKeyArray) -> PRNGKeyArray:

@@ -1,12 +1,16 @@
 """Every measure of one trained team's messages, for any method and world."""
 
+from collections.abc import Callable
+from concurrent.futures import wait
+from contextlib import closing
 from itertools import islice
+from typing import Any
 
 import jax
 import numpy as np
 
 from heedful.evaluation.audit_player import SMALL_TEAM, AuditPlayer, AuditStep
-from heedful.evaluation.dependence import dependence
+from heedful.evaluation.dependence import Ablations
 from heedful.evaluation.episodes import EpisodeBatch, EpisodeSource
 from heedful.evaluation.influence import DelayedInfluence, Influence, Probe, probe_of
 from heedful.evaluation.message_bank import SAMPLED_ALTERNATIVES, MessageBank
@@ -22,7 +26,12 @@ PROBE_BUDGET = 8000
 
 
 def audit(
-    source: EpisodeSource, params: Params, untrained: Params, count: int, seed: int
+    source: EpisodeSource,
+    params: Params,
+    untrained: Params,
+    count: int,
+    seed: int,
+    meanwhile: Callable[[], Any] = lambda: None,
 ) -> Measures:
     """Measure a team's messages. Matrices have a row and a column for every agent.
 
@@ -32,9 +41,13 @@ def audit(
         untrained: New ones, whose influence is the baseline.
         count: The number of episodes.
         seed: Decides the episodes.
+        meanwhile: Called while the audit compiles, which leaves Python free.
     """
     player, rng, probe = AuditPlayer(source, seed), np.random.default_rng(seed), probe_of(source)
     team, (params, untrained) = player.team, jax.device_put((params, untrained))
+    compiling = player.compile_ahead(params, player.untouched) if source.can_fork else []
+    meanwhile()
+    wait(compiling)
     bank = MessageBank.record(player, params, team.spec.max_steps)
     influence = Influence(team, probe, params, bank)
     delayed = DelayedInfluence(player, params, bank, HORIZON)
@@ -55,10 +68,15 @@ def audit(
         if counts:
             counts.add(batch, seen)
 
-    intact = player.scores(params, count, on_step=measure)
     members, names = np.flatnonzero(team.is_member), source.game.world.agent_names
-    by_sender = np.array(influence.matrix).sum(0)[members]
-    senders = members[np.argsort(-by_sender, kind="stable")[:SMALL_TEAM]].tolist()
+    with closing(Ablations(player, params, bank, count)) as ablations:
+        if len(members) <= SMALL_TEAM:  # so all of them will be tried, and can begin now
+            ablations.try_alone(members.tolist())
+        intact = player.scores(params, count, on_step=measure)
+        by_sender = np.array(influence.matrix).sum(0)[members]
+        ablations.try_alone(members[np.argsort(-by_sender, kind="stable")[:SMALL_TEAM]].tolist())
+        baseline = _baseline(player, probe, untrained, count, min(probes, 8), rng)
+        dependence = ablations.dependence(intact)
     return {
         "agents": list(names),
         "team": [names[member] for member in members],
@@ -70,11 +88,11 @@ def audit(
         "goals": influence.goals,
         "samples": influence.samples,
         "mean_influence": influence.mean,
-        "untrained_influence": _baseline(player, probe, untrained, count, min(probes, 8), rng),
+        "untrained_influence": baseline,
         "delayed_influence": delayed.by_lag if source.can_fork else None,
         "faithfulness": influence.faithfulness,
         "signalling": counts.measures() if counts else None,
-        "dependence": dependence(player, params, bank, intact, senders),
+        "dependence": dependence,
         "skipped": _skipped(source),
     }
 

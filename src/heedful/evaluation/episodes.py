@@ -5,6 +5,7 @@ channels give paired episodes.
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from heedful.play.stepper import Acted, PlayedStep, Stepper
 from heedful.team.channels import Chain, Channel, Mute, Replace
 from heedful.team.network import Params
 from heedful.team.types import Mode
-from heedful.xla.options import compiled
+from heedful.xla.options import SELDOM_RUN, in_background
 
 EVALUATION_KEYS = np.uint32(2**32 - 1)  # an index for `make_key`; training's count up from 0
 
@@ -91,6 +92,7 @@ class Player:
         size: The episodes in a batch, if not the source's usual number.
         renders: Whether the environment should draw itself, if it can.
         is_strict: Whether an observation or a reward that is not finite stops it.
+        is_brief: Whether it will play so little that its code is not worth optimising.
     """
 
     def __init__(
@@ -100,21 +102,32 @@ class Player:
         size: int | None = None,
         renders: bool = False,
         is_strict: bool = True,
+        is_brief: bool = False,
     ):
         self.source, self.team, self.size = source, source.game.team, size or source.batch_size
         self._watch, self._is_strict = watch, is_strict
         stepper = Stepper(source.game, self.size, self._act, self._watched, renders=renders)
-        self.envs, self._keys = stepper.envs, compiled(self._first_keys)
-        self._begin = stepper.from_python(stepper.begin)
-        self._step = stepper.from_python(stepper.step)
+        self.envs, self._stepper = stepper.envs, stepper
+        self._begin = stepper.from_python(self._begun, SELDOM_RUN)
+        self._step = stepper.from_python(stepper.step, SELDOM_RUN if is_brief else None)
+
+    def compile_ahead(
+        self, params: Params, intervention: Intervention | None = None
+    ) -> list[Future[Any]]:
+        """Begin to compile in the background, for steps with such arguments in a world in JAX."""
+        running = np.ones(self.size, bool)
+        begin = self._begin.trace(np.uint32(0), np.zeros(self.size, np.uint32), running)
+        compiling, (keys, states) = in_background(begin), begin.out_info
+        step = self._step.trace(params, states, running, keys, np.int32(0), intervention)
+        return [compiling, in_background(step)]
 
     def batches(self, seed: int, count: int, first: int = 0) -> Iterator[EpisodeBatch]:
         """Begin `count` episodes. The last batch is filled up with ones that do not run."""
         for start in range(first, first + count, self.size):
             numbers = np.arange(start, start + self.size, dtype=np.uint32)
             running = numbers < first + count
-            keys, reset_keys = self._keys(np.uint32(seed), numbers)
-            yield EpisodeBatch(keys, 0, self._begin(reset_keys, running), running)
+            keys, states = self._begin(np.uint32(seed), numbers, running)
+            yield EpisodeBatch(keys, 0, states, running)
 
     def step(
         self, params: Params, batch: EpisodeBatch, intervention: Intervention | None = None
@@ -148,9 +161,11 @@ class Player:
             yield batch, watched
             batch = after
 
-    def _first_keys(self, seed: Array, numbers: Array) -> tuple[PRNGKeyArray, PRNGKeyArray]:
+    def _begun(
+        self, seed: Array, numbers: Array, wanted: Array
+    ) -> tuple[PRNGKeyArray, EpisodeState]:
         keys = self.source.keys(seed, numbers)
-        return keys, jax.vmap(jax.random.fold_in, (0, None))(keys, 0)
+        return keys, self._stepper.begin(jax.vmap(jax.random.fold_in, (0, None))(keys, 0), wanted)
 
     def _act(
         self,

@@ -24,14 +24,15 @@ class Evaluator:
         self.game, self._greedy = game, greedy
 
     @cached_property
-    def _player(self) -> Player:
+    def player(self) -> Player:
+        """What plays the episodes. It is made on first use, since it may open environments."""
         return Player(EpisodeSource(self.game, self._greedy), self._count)
 
     def __call__(self, params: Params, count: int, seed: int) -> Evaluation:
         """Play `count` episodes, which `seed` decides. A metric that is not finite is None."""
         batches = []
-        for start in self._player.batches(seed, count):
-            steps = self._player.play(params, start)
+        for start in self.player.batches(seed, count):
+            steps = self.player.play(params, start)
             sums = sum(np.where(at.running[:, None], counts, 0.0) for at, counts in steps)
             batches.append(np.asarray(sums, float)[start.running])
         world, team = self.game.world, self.game.team

@@ -2,7 +2,7 @@
 
 import io
 import logging
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import jax
@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array
 from PIL import Image
 
+from heedful.evaluation.audit_player import SMALL_TEAM
 from heedful.evaluation.episodes import EpisodeSource, Player
 from heedful.limits import TrainingError, UsageError
 from heedful.methods import Message
@@ -30,45 +31,53 @@ MOST_VALUES_SHOWN = 256
 PICTURE_SIDE, MOST_PICTURE_BYTES = 360, 1_000_000
 
 
-def record(source: EpisodeSource, params: Params, seed: int, trained_steps: int) -> Replay:
-    """Record the first of the seed's evaluation episodes, which is the same for every method."""
-    try:
-        return _record(source, params, seed, trained_steps, renders=True)
-    except (TrainingError, UsageError) as error:  # a broken renderer must not cost the report
-        log.warning("The replay has no frames, because rendering failed. %s", error)
-        source.game.world.close()
-        return _record(source, params, seed, trained_steps, renders=False)
+class Recorder:
+    """Records replays of any weights in one game. It compiles once, however often it is called."""
 
+    def __init__(self, source: EpisodeSource, renders: bool = True):
+        self._source, self._camera, self._renders = source, _Camera(source), renders
 
-def _record(
-    source: EpisodeSource, params: Params, seed: int, trained_steps: int, renders: bool
-) -> Replay:
-    camera, spec = _Camera(source), source.game.team.spec
-    player = Player(source, camera.frame, size=1, renders=renders)
-    most = min(max(MOST_LINKS // spec.agents**2, FEWEST_STEPS), MOST_STEPS)
-    batch, frames, pictures = next(player.batches(seed, 1)), list[Any](), list[bytes]()
-    params = jax.device_put(params)
-    while (
-        batch.running[0]
-        and len(frames) < most
-        and sum(len(picture) for picture in pictures) < MOST_PICTURE_BYTES
-    ):
-        if renders and (picture := player.envs.picture()) is not None:
-            pictures.append(_compressed(picture))
-        batch, frame = player.step(params, batch)
-        frames.append(frame)
-    arrays = jax.tree.map(lambda *each: np.concatenate(each), *frames)
-    layout = source.game.world.agent_layout
-    if layout.origins and "observation" in arrays:  # in float64, which the origins need
-        origin = layout.origin[:, :MOST_VALUES_SHOWN]
-        is_here = arrays["alive"][..., None]
-        arrays["observation"] = np.where(is_here, arrays["observation"] + origin, 0)
-    if pictures:
-        arrays["pictures"] = np.frombuffer(b"".join(pictures), np.uint8)
-        arrays["picture_ends"] = np.cumsum([*map(len, pictures)])
-    about = camera.about.copy()
-    about["trained_steps"], about["is_whole"] = trained_steps, not batch.running[0]
-    return Replay(about, arrays)
+    @cached_property
+    def player(self) -> Player:
+        """What plays the episode. It is made on first use, since it may open an environment."""
+        is_brief = self._source.game.team.spec.agents <= SMALL_TEAM
+        return Player(self._source, self._camera.frame, 1, self._renders, is_brief=is_brief)
+
+    def __call__(self, params: Params, seed: int, trained_steps: int) -> Replay:
+        """Record the first of the seed's evaluation episodes, which is the same for any method."""
+        try:
+            return self._record(params, seed, trained_steps)
+        except (TrainingError, UsageError) as error:  # a broken renderer must not cost the report
+            log.warning("The replay has no frames, because rendering failed. %s", error)
+            self._source.game.world.close()
+            return Recorder(self._source, renders=False)._record(params, seed, trained_steps)
+
+    def _record(self, params: Params, seed: int, trained_steps: int) -> Replay:
+        player, game = self.player, self._source.game
+        most = min(max(MOST_LINKS // game.team.spec.agents**2, FEWEST_STEPS), MOST_STEPS)
+        batch, frames, pictures = next(player.batches(seed, 1)), list[Any](), list[bytes]()
+        params = jax.device_put(params)
+        while (
+            batch.running[0]
+            and len(frames) < most
+            and sum(len(picture) for picture in pictures) < MOST_PICTURE_BYTES
+        ):
+            if self._renders and (picture := player.envs.picture()) is not None:
+                pictures.append(_compressed(picture))
+            batch, frame = player.step(params, batch)
+            frames.append(frame)
+        arrays = jax.tree.map(lambda *each: np.concatenate(each), *frames)
+        layout = game.world.agent_layout
+        if layout.origins and "observation" in arrays:  # in float64, which the origins need
+            origin = layout.origin[:, :MOST_VALUES_SHOWN]
+            is_here = arrays["alive"][..., None]
+            arrays["observation"] = np.where(is_here, arrays["observation"] + origin, 0)
+        if pictures:
+            arrays["pictures"] = np.frombuffer(b"".join(pictures), np.uint8)
+            arrays["picture_ends"] = np.cumsum([*map(len, pictures)])
+        about = self._camera.about.copy()
+        about["trained_steps"], about["is_whole"] = trained_steps, not batch.running[0]
+        return Replay(about, arrays)
 
 
 class _Camera:

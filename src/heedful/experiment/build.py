@@ -1,5 +1,6 @@
 """Builds what a recipe describes, and refuses what cannot work before any memory is taken."""
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +21,13 @@ from heedful.env.agent_layout import AgentLayout
 from heedful.env.base import Environment, World
 from heedful.env.spec import Spec
 from heedful.env.targets import JOINT_REWARD, is_given, is_matrix
-from heedful.experiment.memory import bytes_needed, host_limit, machine_bytes, memory_limit
+from heedful.experiment.memory import (
+    bytes_needed,
+    floats_in_a_minibatch,
+    host_limit,
+    machine_bytes,
+    memory_limit,
+)
 from heedful.limits import UsageError, blaming, unknown
 from heedful.methods import Method
 from heedful.methods.base import overrides, samples_words
@@ -29,7 +36,12 @@ from heedful.processes.waiting import waiting_for
 from heedful.team.counterfactual import has_words
 from heedful.team.step import Team
 from heedful.training.learner import Learner
-from heedful.training.sharding import Devices
+from heedful.xla.devices import Devices, cores
+from heedful.xla.options import on_cpu
+
+#: For each minibatch, every core waits for the rest and updates all the weights. So a core is only
+#: worth using if its share has this many activations, and two more for each weight.
+SMALLEST_SHARE = 50_000
 
 
 def world_of(recipe: Recipe, like: AgentLayout | None = None) -> Environment:
@@ -140,11 +152,7 @@ def learner_in(game: Game, recipe: Recipe) -> Learner:
         raise UsageError(
             f"train.minibatches ({train.minibatches}) must divide {whole} ({learner.sequences})."
         )
-    # Worlds are shared out among as many devices as divide them evenly.
-    shares = (train.worlds, learner.sequences // train.minibatches)
-    most = jax.local_device_count() if game.world.in_jax else 1
-    devices = max(n for n in range(1, most + 1) if not any(share % n for share in shares))
-    return replace(learner, devices=Devices(devices), is_built_in=recipe.is_built_in)
+    return replace(learner, devices=_devices_for(learner))
 
 
 def require_memory(learner: Learner) -> None:
@@ -158,6 +166,18 @@ def require_memory(learner: Learner) -> None:
             f"These sizes need about {needed / 2**30:,.1f} GB, and the limit is {whose}"
             f" {limit / 2**30:,.1f} GB. Lower {sizes} or the team's size."
         )
+
+
+def _devices_for(learner: Learner) -> Devices:
+    """As many as divide the worlds and a minibatch evenly, and have enough to do."""
+    if not learner.game.world.in_jax:  # its environments' processes have the cores
+        return Devices(1)
+    train, most = learner.settings, jax.local_device_count()
+    if most == 1 and on_cpu():
+        activations, weights = floats_in_a_minibatch(learner.game.team, train)
+        most = min(cores(), max(activations // (2 * weights + SMALLEST_SHARE), 1))
+    whole = math.gcd(train.worlds, learner.sequences // train.minibatches)
+    return Devices(max(count for count in range(1, most + 1) if whole % count == 0))
 
 
 def _reads_structure(recipe: Recipe) -> bool:

@@ -24,6 +24,7 @@ from cloudpickle import (
     unregister_pickle_by_value,
 )
 from distributed import Client, Future, get_client, get_worker
+from distributed.comm import get_address_host
 
 from heedful.experiment import local_pool
 from heedful.experiment.jobs import Job
@@ -174,7 +175,7 @@ def _finish(key: str, pickled: bytes, files: Files) -> tuple[Files, str | None]:
         with ThreadPoolExecutor(1) as thread, _trainer() as worker:
 
             def train() -> None:
-                worker.send("settle", [], loky.cpu_count())
+                worker.send("settle", [], _share_of_cores(client, address))
                 worker.receive()
                 worker.send("train", pickled, name)
                 worker.receive()
@@ -192,6 +193,13 @@ def _finish(key: str, pickled: bytes, files: Files) -> tuple[Files, str | None]:
         except (UsageError, TrainingError) as error:
             return _packed(folder), str(error)
         return _packed(folder), None
+
+
+def _share_of_cores(client: Client, address: str) -> int:
+    """Divide this machine's cores among all the tasks that its workers may run at once."""
+    host = get_address_host(address)
+    threads = sum(n for other, n in client.nthreads().items() if get_address_host(other) == host)
+    return max(loky.cpu_count() // max(threads, 1), 1)
 
 
 def _forget(key: str, dask_scheduler: Any) -> None:

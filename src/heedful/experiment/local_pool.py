@@ -1,4 +1,4 @@
-"""Runs trainings side by side: one process to a core or, on an accelerator, under `vmap`.
+"""Runs trainings side by side: in processes that share out the cores or, on a GPU, under `vmap`.
 
 A run that fails leaves its error in its folder, and the others go on.
 """
@@ -19,6 +19,7 @@ import loky
 import psutil
 
 from heedful.experiment import run as training
+from heedful.experiment.build import method_of
 from heedful.experiment.jobs import Job
 from heedful.experiment.memory import host_limit, memory_limit
 from heedful.limits import TrainingError, UsageError, blaming, in_one_line
@@ -43,11 +44,11 @@ class Trainer:
 
         Args:
             cores: The cores to pin it to, or none to leave it free.
-            count: How many cores its environments' processes may use.
+            count: How many cores it may train on, or fill with its environments' processes.
         """
         if cores:
             os.sched_setaffinity(0, cores)  # before JAX starts, since it sizes its threads by this
-        os.environ["LOKY_MAX_CPU_COUNT"] = str(count)  # for its environments' processes
+        os.environ["LOKY_MAX_CPU_COUNT"] = str(count)
         keep_compilations()
 
     def hardware(self) -> str:
@@ -90,10 +91,12 @@ def train_all(jobs: Sequence[Job], bytes_each: int, on_wait: Callable[[], None])
         for group in together(jobs, most=max(memory_limit() // (2 * bytes_each), 1)):
             _train_here(group, on_wait)
         return
-    free = min(psutil.virtual_memory().available, host_limit())
-    count = max(1, min(len(jobs), loky.cpu_count(), free // (bytes_each + PROCESS_BYTES)))
+    # A run's share of the cores decides its rounding, so it must not follow what is free just now.
+    each, learning = bytes_each + PROCESS_BYTES, sum(method_of(job.recipe).learns for job in jobs)
+    most = max(1, min(learning, loky.cpu_count(), host_limit() // each))
+    count = max(1, min(most, psutil.virtual_memory().available // each))
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
-    pool = _Pool(jobs, share=max(loky.cpu_count() // count, 1))
+    pool = _Pool(jobs, share=loky.cpu_count() // most)
     with ThreadPoolExecutor(count) as threads:
         try:
             pending = {threads.submit(pool.serve, cores[index::count]) for index in range(count)}

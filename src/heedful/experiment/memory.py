@@ -19,18 +19,24 @@ QUEUE_COPIES = 5
 
 def bytes_needed(team: Team, train: TrainSettings) -> int:
     """Count roughly: the rollout, a minibatch's activations, the weights, and delayed messages."""
-    agents, places, width = team.spec.agents, team.sizes.senders, team.model.width
-    encoding, payload, rounds = team.encoding, team.payload_size, team.method.exchanges
+    agents, places = team.spec.agents, team.sizes.senders
     steps = train.worlds * train.rollout * agents
-    layers = team.model.layers + 4 + (8 if team.model.memory != "none" else 0)
-    activations = 3 * layers * width + 4 * places * payload * rounds
-    activations += 0 if encoding.is_dense else encoding.activations
-    weights = (
-        (encoding.feature_size + layers * width) * width * (1 if team.model.shared else agents)
-    )
-    floats = steps * 2 * places + steps // train.minibatches * activations + 6 * weights
-    in_flight = team.channel.delay * rounds * agents * (places + 4 * payload)
-    return 4 * floats + steps * encoding.stored_bytes + QUEUE_COPIES * train.worlds * in_flight
+    activations, weights = floats_in_a_minibatch(team, train)
+    floats = steps * 2 * places + activations + 6 * weights
+    delayed = team.channel.delay * team.method.exchanges
+    in_flight = delayed * agents * (places + 4 * team.payload_size)
+    return 4 * floats + steps * team.encoding.stored_bytes + QUEUE_COPIES * train.worlds * in_flight
+
+
+def floats_in_a_minibatch(team: Team, train: TrainSettings) -> tuple[int, int]:
+    """Count roughly a minibatch's activations, and the weights."""
+    agents, model, encoding = team.spec.agents, team.model, team.encoding
+    layers = model.layers + 4 + (8 if model.memory != "none" else 0)
+    heard = team.sizes.senders * team.payload_size * team.method.exchanges
+    each = 3 * layers * model.width + 4 * heard + (0 if encoding.is_dense else encoding.activations)
+    weights = (encoding.feature_size + layers * model.width) * model.width
+    steps = train.worlds * train.rollout * agents // train.minibatches
+    return steps * each, weights * (1 if model.shared else agents)
 
 
 def memory_limit() -> int:

@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from concurrent.futures import Future, wait
+from contextlib import ExitStack, closing, suppress
 from dataclasses import asdict
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from heedful.evaluation.episodes import EpisodeSource
 from heedful.evaluation.evaluation import Evaluator, ratio
-from heedful.evaluation.recording import record
+from heedful.evaluation.recording import Recorder
 from heedful.experiment import resuming, rivalry
 from heedful.experiment.build import is_silent_control, learner_of
 from heedful.experiment.jobs import Job, require_parent
@@ -38,27 +39,41 @@ MANY_EPISODES = 10
 Callback = Callable[[LogRow], Any]
 
 
-def train(jobs: Sequence[Job], on_row: Callback = lambda row: None) -> None:
-    """Finish some runs, together. They may differ only in their seeds."""
+def train(
+    jobs: Sequence[Job],
+    on_row: Callback = lambda row: None,
+    meanwhile: Callable[[], Any] = lambda: None,
+) -> None:
+    """Finish some runs, together. They may differ only in their seeds.
+
+    `meanwhile` is called while the training compiles, which leaves Python and a core free.
+    """
     learner = learner_of(jobs[0].recipe, jobs[0].like)
     with closing(learner.game.world), ExitStack() as stack:
         evaluate = Evaluator(learner.game, learner.settings.greedy)
-        runs = [_Run(job, learner, evaluate, stack) for job in jobs]
+        record = Recorder(EpisodeSource(learner.game, learner.settings.greedy))
+        runs = [_Run(job, learner, evaluate, record, stack) for job in jobs]
         unfinished = [run for run in runs if run.must_train]
         # Environments in other processes already keep every core busy for one run.
         size = len(runs) if learner.game.world.in_jax else 1
         for first in range(0, len(unfinished), size):
-            _advance(learner, unfinished[first : first + size], on_row)
+            _advance(learner, unfinished[first : first + size], on_row, meanwhile)
         for run in runs:
             run.finish()
 
 
-def _advance(learner: Learner, runs: list["_Run"], on_row: Callback) -> None:
+def _advance(
+    learner: Learner, runs: list["_Run"], on_row: Callback, meanwhile: Callable[[], Any]
+) -> None:
     """Train, pausing at each multiple of `log_every`. Where it pauses changes nothing else."""
-    total, driver = learner.settings.steps, driver_of(learner)
+    compiling = runs[0].compile_evaluation()  # on a core that tracing the training leaves idle
+    total, driver = learner.settings.steps, driver_of(learner, runs[0].params, len(runs))
     every = learner.settings.log_every or min(-(-total // LOG_ROWS), LONGEST_STRETCH)
+    compiling += runs[0].compile_replay()
+    meanwhile()
     states = [run.begin(driver) for run in runs]
     driver.compile(states)
+    wait(compiling)
     while any(run.must_train for run in runs):
         stops = [
             min((run.steps // every + 1) * every, total) if run.must_train else 0 for run in runs
@@ -77,13 +92,15 @@ def _advance(learner: Learner, runs: list["_Run"], on_row: Callback) -> None:
 class _Run:
     """A folder that is being written, and how far its training has come."""
 
-    def __init__(self, job: Job, learner: Learner, evaluate: Evaluator, stack: ExitStack):
+    def __init__(
+        self, job: Job, learner: Learner, evaluate: Evaluator, record: Recorder, stack: ExitStack
+    ):
         self._job, self._settings, self._evaluate = job, learner.settings, evaluate
-        self._folder, self._game = RunFolder(job.out), learner.game
-        self._params = initial_params(self._game.team, job.recipe.seed)
+        self._folder, self._game, self._recorder = RunFolder(job.out), learner.game, record
+        self.params = initial_params(self._game.team, job.recipe.seed)
         self.steps, self._seconds = 0, 0.0
         if job.parent:
-            self._params = stored_state.restored_params(job.parent.checkpoint, self._params)
+            self.params = stored_state.restored_params(job.parent.checkpoint, self.params)
         self._record = self._new_record()  # first, so that a world that fails leaves no folder
         stack.enter_context(claimed(job.out, RECORD))
         if self._folder.has_record:
@@ -93,7 +110,7 @@ class _Run:
         if self._checkpoint is None and job.parent is None and not self._is_evaluated:
             require_parent(job.recipe)
         if self._checkpoint:
-            self._params = stored_state.restored_params(self._checkpoint, self._params)
+            self.params = stored_state.restored_params(self._checkpoint, self.params)
             self.steps, self._seconds = self._checkpoint.steps, self._checkpoint.seconds
         learns = self._game.team.method.learns
         self._has_lost_weights = learns and self._is_evaluated and self._checkpoint is None
@@ -113,12 +130,12 @@ class _Run:
         """Give the state to train on from: a new one, a checkpoint's, or one with a parent's."""
         checkpoint, parent, seed = self._checkpoint, self._job.parent, self._job.recipe.seed
         try:
-            state = driver.begin(self._params, seed, checkpoint)
+            state = driver.begin(self.params, seed, checkpoint)
         except UsageError:
             if checkpoint is None or checkpoint.format == FORMAT:
                 raise
             # Its episodes have other fields now, so they begin again.
-            state = with_new_episodes(checkpoint, driver.begin(self._params, seed, None))
+            state = with_new_episodes(checkpoint, driver.begin(self.params, seed, None))
         self._has_scored = int(state.firsts.episodes) >= self._settings.worlds
         if parent and not checkpoint:  # the critic's units go with its weights
             return state._replace(
@@ -126,12 +143,23 @@ class _Run:
             )
         return state
 
+    def compile_evaluation(self) -> list[Future[Any]]:
+        """Begin to compile it in the background, for a world in JAX."""
+        return self._evaluate.player.compile_ahead(self.params) if self._game.world.in_jax else []
+
+    def compile_replay(self) -> list[Future[Any]]:
+        """Begin to compile it in the background, for a world in JAX."""
+        if self._game.world.in_jax and self._job.replay:
+            with suppress(UsageError):  # a broken scene must not stop the training
+                return self._recorder.player.compile_ahead(self.params)
+        return []
+
     def keep(self, state: TrainState, summary: Summary, seconds: float) -> LogRow:
         """Log a stretch of training, store a checkpoint if one is due, and give the new row."""
         steps, every = int(state.steps), self._settings.eval_every
         if summary.non_finite[0] != non_finite.NOTHING:
             raise TrainingError(self._why_stopped(summary, steps))
-        self._params = jax.device_get(state.params)
+        self.params = jax.device_get(state.params)
         self._seconds = round(self._seconds + seconds, 4)
         figures = self._scores(summary, state) | _terms(summary)
         row = cast(LogRow, {"steps": steps, "seconds": self._seconds} | figures)
@@ -165,8 +193,7 @@ class _Run:
                 whole["stopped_early"] = True
             self._folder.write_result(whole)
         if self._job.replay and not self._has_lost_weights and self._folder.replay() is None:
-            episodes = EpisodeSource(self._game, self._settings.greedy)
-            record(episodes, self._params, recipe.seed, self.steps).save(self._job.out)
+            self._recorder(self.params, recipe.seed, self.steps).save(self._job.out)
 
     def _save(self, state: TrainState) -> None:
         size = checkpoints.save(
@@ -228,7 +255,7 @@ class _Run:
         return row | jax.tree.map(lambda total: ratio(total, ended.episodes), ended.totals)
 
     def _evaluation(self) -> Evaluation:
-        return self._evaluate(self._params, self._settings.eval_episodes, self._job.recipe.seed)
+        return self._evaluate(self.params, self._settings.eval_episodes, self._job.recipe.seed)
 
     def _why_stopped(self, summary: Summary, steps: int) -> str:
         cause = non_finite.described(summary.non_finite.tolist(), self._game.world.agent_names)

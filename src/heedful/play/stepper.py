@@ -6,6 +6,7 @@ compiled apart, and Python steps the environments between them.
 """
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, NamedTuple
 
 import jax
@@ -67,9 +68,14 @@ class Stepper:
         self._seeds, self.opened = apart(self.envs.seeds), apart(jax.vmap(game.opened))
         self._before, self._after = apart(self._acted), apart(self._settled)
 
-    def from_python(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Prepare `begin` or `step` to be called from Python: compiled whole, if it can be."""
-        return compiled(function) if self._game.world.in_jax else function
+    def from_python(self, function: Callable[..., Any], on_a_cpu: Any = None) -> Any:
+        """Prepare what calls `begin` or `step` for use from Python: `compiled`, if it can be."""
+
+        @wraps(function)
+        def whole(*arguments: Any) -> Any:
+            return jax.tree.map(_strongly_typed, function(*arguments))
+
+        return compiled(whole, on_a_cpu) if self._game.world.in_jax else function
 
     def begin(self, keys: PRNGKeyArray, wanted: AnyArray = True) -> EpisodeState:
         """Begin an episode for each key. Those that are not `wanted` may hold anything."""
@@ -113,6 +119,11 @@ class Stepper:
         over = before.now.done
         latest = jax.lax.cond(over.any(), restarted, lambda: after)
         return latest._replace(is_first=before.is_first & ~over), watched
+
+
+def _strongly_typed(array: Any) -> Any:
+    """Or a step would compile twice: for a state that came from Python's numbers, and the next."""
+    return jnp.asarray(array, jnp.result_type(array)) if jax.typeof(array).weak_type else array
 
 
 def _as_it_is(function: Callable[..., Any]) -> Any:

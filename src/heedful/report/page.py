@@ -2,6 +2,7 @@
 
 import html
 from collections.abc import Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -93,6 +94,16 @@ def write(folder: Path) -> Path:
     )
     write_atomically(folder / FILE, page)
     return folder / FILE
+
+
+def warm_up() -> None:
+    """Import now what drawing a page needs, which takes longer than drawing it."""
+    for module in (
+        "heedful.report.charts",
+        "matplotlib.backends.backend_pdf",
+        "matplotlib.backends.backend_svg",
+    ):
+        import_module(module)
 
 
 def framed(folder: Path) -> str:

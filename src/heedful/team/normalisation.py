@@ -1,5 +1,6 @@
 """Running means and variances: of the critic's returns, and of each value that an agent sees."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from heedful.env.arrays import AnyArray, masked_mean
 from heedful.team.parts import Part, is_item
+from heedful.xla import devices
 
 MOST_DEVIATIONS = 8.0
 #: A pixel's deviations are compressed beyond about the first of these, and clipped at the second.
@@ -36,6 +38,16 @@ class Moments(NamedTuple):
         mean = masked_mean(values, mask, axis)
         apart = values - jnp.broadcast_to(mean, values.shape)
         return cls(mean, masked_mean(jnp.square(apart), mask, axis))
+
+    def over_devices(self, count: Array) -> tuple["Moments", Array]:
+        """Pool moments of `count` values over the devices that share a run, and count them all."""
+        (moments, total), *others = devices.from_each((self, count))
+        for other, more in others:
+            # With nothing so far, the first mean is arbitrary, and adding to it could round.
+            pooled = moments.towards(other, more / jnp.maximum(total + more, 1))
+            moments = Moments._make(map(partial(jnp.where, total > 0), pooled, other))
+            total += more
+        return moments, total
 
     @property
     def deviation(self) -> Array:
@@ -96,14 +108,16 @@ class Normaliser(NamedTuple):
         """Add readings to a whole team's statistics, which may have an axis of agents first."""
         seen = readings.reshape(-1, *self.moments.mean.shape)
         counted = is_counted.reshape(-1, *self.count.shape)
-        count = self.count + counted.sum(0)
         centre, is_kept = self.moments.mean, counted & (jnp.abs(seen) < LARGEST_COUNTED)
         if may_be_wild:
             centre, is_kept = self._usual(seen, is_kept)
         # About a centre, since float32 cannot add up values that are far from 0.
         mean, variance = Moments.of(seen - centre[None], is_kept, axis=0)
-        rate = jnp.where(is_kept.any(0), counted.sum(0) / jnp.maximum(count, 1), 0)
-        return Normaliser(self.moments.towards(Moments(centre + mean, variance), rate), count)
+        latest, kept = Moments(centre + mean, variance).over_devices(is_kept.sum(0))
+        added = devices.summed(counted.sum(0))
+        count = self.count + added
+        rate = jnp.where(kept > 0, added / jnp.maximum(count, 1), 0)
+        return Normaliser(self.moments.towards(latest, rate), count)
 
     def _usual(self, seen: Array, is_counted: Array) -> tuple[Array, Array]:
         """Each value's rough median, and which readings are not rare and wild.
@@ -116,12 +130,11 @@ class Normaliser(NamedTuple):
         spread = _median(jnp.abs(sample - centre[None]), is_sampled, jnp.inf)
         spread = jnp.maximum(jnp.maximum(spread, jnp.sqrt(self.moments.variance)), 1)
         is_wild = is_counted & (jnp.abs(seen - centre[None]) > WILD_SPREADS * spread[None])
-        wild = is_wild.sum(0)
-        is_rare = wild <= 1 + RARE_SHARE * is_counted.sum(0)
+        is_other = is_counted & ~is_wild & (seen != centre[None])
+        wild, counted, others = devices.summed((is_wild.sum(0), is_counted.sum(0), is_other.sum(0)))
+        is_rare = wild <= 1 + RARE_SHARE * counted
         # Where nothing else varies they are the signal, such as a place that is 0 until it is seen.
-        varies = (self.moments.variance > 0) | (is_counted & ~is_wild & (seen != centre[None])).any(
-            0
-        )
+        varies = (self.moments.variance > 0) | (others > 0)
         is_glitch = is_rare & (varies | (wild == 1))
         return centre, is_counted & ~(is_wild & is_glitch[None])
 

@@ -1,5 +1,6 @@
 """What runs a learner from Python: compiled whole, or around environments in other processes."""
 
+import logging
 from abc import ABC, abstractmethod
 from operator import itemgetter
 from typing import Any
@@ -13,10 +14,12 @@ from heedful.play.game import EpisodeState
 from heedful.runs.checkpoints import Checkpoint
 from heedful.team.network import Params
 from heedful.training.learner import Learner, Summary, TrainState
-from heedful.training.programs import identity_of, remembered
 from heedful.training.stored_state import restored_state
-from heedful.xla.options import compiled
+from heedful.xla.devices import Devices
+from heedful.xla.interpreter import calls_python
+from heedful.xla.options import SELDOM_RUN, compiled, in_background
 
+log = logging.getLogger(__name__)
 Results = list[tuple[TrainState, Summary]]
 
 
@@ -37,45 +40,45 @@ class Driver(ABC):
 
 
 class CompiledDriver(Driver):
-    """Compiles whole stretches, for a world in JAX. Several seeds train together, under `vmap`."""
+    """Compiles whole stretches, for a world in JAX. Several seeds train together, under `vmap`.
 
-    def __init__(self, learner: Learner):
-        self._learner, self._start = learner, compiled(learner.start)
+    It begins to compile at once, in the background, for so many `runs` with weights like `params`.
+    """
+
+    def __init__(self, learner: Learner, params: Params, runs: int):
+        start = compiled(learner.start, SELDOM_RUN).trace(params, np.uint32(0))
+        self._like, self._starting = start.out_info, in_background(start)
+        self._learner, self._devices = learner, learner.devices
+        traced = self._traced(runs)
+        if self._devices.count > 1 and calls_python(traced.jaxpr):
+            # It would be called from several threads, and an error in one would hang the rest.
+            log.warning("This run keeps to one device, since its code calls back into Python.")
+            self._devices = Devices(1)
+            traced = self._traced(runs)
+        self._compiling = in_background(traced)
 
     def begin(self, params: Params, seed: int, checkpoint: Checkpoint | None) -> TrainState:
         if checkpoint:
-            return restored_state(checkpoint, self._start.eval_shape(params, np.uint32(seed)))
-        return self._start(params, np.uint32(seed))
+            return restored_state(checkpoint, self._like)
+        return self._starting.result()(params, np.uint32(seed))
 
     def compile(self, states: list[TrainState]) -> None:
-        learner, count = self._learner, len(states)
-        self._structure = structure = jax.tree.structure(states)
-
-        # The states are flat, because a kept program cannot hold the structure of Equinox's trees.
-        def run(
-            leaves: list[Any], stops: Any, settings: Any
-        ) -> tuple[list[Any], tuple[Summary, ...]]:
-            states = jax.tree.unflatten(structure, leaves)
-            if count == 1:  # under `vmap`, a reset would be computed on every step
-                results = [learner.run_until(states[0], stops[0], settings)]
-            else:
-                whole = jax.vmap(learner.run_until, (0, 0, None))(stacked(states), stops, settings)
-                results = [jax.tree.map(itemgetter(index), whole) for index in range(count)]
-            states, summaries = zip(*results, strict=True)
-            return jax.tree.leaves(states), summaries
-
-        arguments = self._arguments(states, [0] * count)
-        program = remembered(run, identity_of(learner, count), *arguments)
-        whole = compiled(program, out_shardings=learner.devices.replicated_sharding)
-        self.program = whole.lower(*arguments).compile()
+        self.program = self._compiling.result()
 
     def run_until(self, states: list[TrainState], stops: list[int]) -> Results:
-        leaves, summaries = self.program(*self._arguments(states, stops))
-        return list(zip(jax.tree.unflatten(self._structure, leaves), summaries, strict=True))
+        settings = self._learner.dynamic_settings
+        return self.program(self._devices.placed(states), np.array(stops, np.uint32), settings)
 
-    def _arguments(self, states: list[TrainState], stops: list[int]) -> tuple[Any, ...]:
-        leaves = jax.device_put(jax.tree.leaves(states), self._learner.devices.replicated_sharding)
-        return leaves, np.array(stops, np.uint32), self._learner.dynamic_settings
+    def _traced(self, runs: int) -> Any:
+        arguments = [self._like] * runs, np.zeros(runs, np.uint32), self._learner.dynamic_settings
+        return self._devices.compiled(self._stretch).trace(*arguments)
+
+    def _stretch(self, states: list[TrainState], stops: Array, settings: Any) -> Results:
+        run_until = self._learner.run_until
+        if len(states) == 1:  # under `vmap`, a reset would be computed on every step
+            return [run_until(states[0], stops[0], settings)]
+        whole = jax.vmap(run_until, (0, 0, None))(stacked(states), stops, settings)
+        return [jax.tree.map(itemgetter(index), whole) for index in range(len(states))]
 
 
 class PoolDriver(Driver):
@@ -134,9 +137,11 @@ class PoolDriver(Driver):
         return learner.learn(state, rollout, pause)
 
 
-def driver_of(learner: Learner) -> Driver:
-    """Make the driver that suits a learner's environment."""
-    return CompiledDriver(learner) if learner.game.world.in_jax else PoolDriver(learner)
+def driver_of(learner: Learner, params: Params, runs: int = 1) -> Driver:
+    """Make the driver that suits a learner's environment, for runs with weights like `params`."""
+    return (
+        CompiledDriver(learner, params, runs) if learner.game.world.in_jax else PoolDriver(learner)
+    )
 
 
 def with_new_episodes(checkpoint: Checkpoint, new: TrainState) -> TrainState:

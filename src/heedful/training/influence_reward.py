@@ -12,6 +12,7 @@ from heedful.team.step import Team
 from heedful.team.types import TeamState
 from heedful.training.losses import inputs_of
 from heedful.training.transitions import Transition
+from heedful.xla import devices
 
 MOST_NATS = 1.0
 
@@ -30,7 +31,7 @@ def measure(
 
     states, said = jax.lax.scan(jax.vmap(recompute), state, transitions)[1]
     vocabulary = jnp.asarray(team.method.vocabulary)
-    counts = count_words(vocabulary, said)
+    counts = devices.summed(count_words(vocabulary, said))
     frequency = counts / jnp.maximum(counts.sum(0, keepdims=True), 1)
     alternatives = Alternatives.words(vocabulary, frequency, team.method.exchanges)
 
@@ -45,7 +46,8 @@ def measure(
     nats, counted = nats * transitions.acts[..., None], counted & transitions.acts[..., None]
     listeners = min(int(team.is_member.sum()) - 1, team.sizes.senders)
     pay = reward(nats, senders, commonness, 1 + team.channel.delay, listeners)
-    return team.method.intrinsic_weight * pay, jnp.stack([nats.sum(), counted.sum()])
+    totals = devices.summed(jnp.stack([nats.sum(), counted.sum()]))
+    return team.method.intrinsic_weight * pay, totals
 
 
 def reward(

@@ -22,9 +22,9 @@ from heedful.training.collection import Collector, rollout_keys
 from heedful.training.losses import Sequences, loss
 from heedful.training.objectives import OBJECTIVES, Objective, Terms, falling
 from heedful.training.scaling import with_statistics
-from heedful.training.sharding import Devices
 from heedful.training.transitions import Ended, Rollout, Tally, Transition
-from heedful.xla import products
+from heedful.xla import devices, products
+from heedful.xla.devices import Devices
 
 
 class TrainState(NamedTuple):
@@ -58,7 +58,6 @@ class Learner:
     game: Game
     settings: TrainSettings
     devices: Devices = field(default_factory=Devices)
-    is_built_in: bool = False  # whether none of its code is a user's
 
     @cached_property
     def objective(self) -> Objective:
@@ -99,7 +98,8 @@ class Learner:
     def keys(self, seed: Array, updates: Array) -> tuple[PRNGKeyArray, PRNGKeyArray]:
         """Make the keys of an update's rollout, and one for the order of its minibatches."""
         play_key, shuffle_key = jax.random.split(make_key(seed, updates + 1))
-        return rollout_keys(play_key, self.settings.rollout, self.settings.worlds), shuffle_key
+        keys = rollout_keys(play_key, self.settings.rollout, self.settings.worlds)
+        return devices.own_share(keys, axis=2), shuffle_key
 
     def progress(self, state: TrainState) -> Array:
         """Give the share of `train.steps` that has been taken."""
@@ -121,7 +121,10 @@ class Learner:
     def run_until(
         self, state: TrainState, steps: UInt32[Array, ""], dynamic_settings: dict[str, Any]
     ) -> tuple[TrainState, Summary]:
-        """Update until `steps` have been taken in all, or a number is not finite."""
+        """Update until `steps` have been taken in all, or a number is not finite.
+
+        Under `Devices.compiled`, each device plays and learns from its own share of the worlds.
+        """
         learner = self.with_settings(dynamic_settings)
         # Jitted so that it is traced once, though used twice.
         update = jax.jit(lambda state: learner.update(state, pause=steps))
@@ -133,22 +136,23 @@ class Learner:
         def unfinished(carry: tuple[TrainState, Summary]) -> Array:
             return (carry[0].steps < steps) & (carry[1].non_finite[0] == non_finite.NOTHING)
 
+        state = state._replace(episodes=devices.own_share(state.episodes))
         nothing = jax.tree.map(jnp.zeros_like, update.eval_shape(state)[1])
-        return jax.lax.while_loop(unfinished, again, (state, nothing))
+        state, summary = jax.lax.while_loop(unfinished, again, (state, nothing))
+        return state._replace(episodes=devices.joined(state.episodes)), summary
 
     def update(self, state: TrainState, pause: Array) -> tuple[TrainState, Summary]:
         """Collect a rollout in a world in JAX, and `learn` from it."""
         keys = self.keys(state.seed, state.updates)[0]
-        collect = self.devices.collecting(self.collector.collect)
-        return self.learn(
-            state, collect(state.params, state.episodes, keys, self.progress(state)), pause
-        )
+        rollout = self.collector.collect(state.params, state.episodes, keys, self.progress(state))
+        return self.learn(state, rollout, pause)
 
     def learn(
         self, state: TrainState, rollout: Rollout, pause: Array
     ) -> tuple[TrainState, Summary]:
         """Make one update. The one that reaches the step `pause` measures more, for the log."""
-        team, transitions, tally = self.game.team, rollout.transitions, rollout.tally
+        team, transitions = self.game.team, rollout.transitions
+        tally, flaws = devices.summed((rollout.tally, non_finite.count(team, rollout)))
         steps = state.steps + tally.steps.astype(jnp.uint32)
         intrinsic, manipulation = self._manipulation(state, transitions, is_logged=steps >= pause)
         paid = rewards.with_bonuses(
@@ -169,7 +173,7 @@ class Learner:
             steps=steps,
             firsts=jax.tree.map(jnp.add, state.firsts, tally.firsts),
         )
-        bad = non_finite.find(team, rollout, terms["gradient_norm"])
+        bad = non_finite.find(team, rollout, flaws, terms["gradient_norm"])
         return state, Summary(jnp.int32(1), tally, terms, bad, manipulation)
 
     def _manipulation(self, state: TrainState, transitions: Transition, is_logged: Array) -> Any:
@@ -200,7 +204,7 @@ class Learner:
                 transitions.inputs.observation,
                 team.encoding.packed(rollout.episodes.now.observation),
             )
-        shape = (self.sequence_length, self.sequences)
+        shape = (self.sequence_length, self.sequences // devices.count())
         whole = Sequences(transitions, targets, after)
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), whole)
 
@@ -209,10 +213,13 @@ class Learner:
         learning_rate = falling(
             settings.learning_rate, settings.final_learning_rate_share, progress
         )
-        size = self.sequences // settings.minibatches
+        size = self.sequences // settings.minibatches // devices.count()
 
-        def loss_of(params: Params, began: TeamState, minibatch: Sequences) -> tuple[Array, Terms]:
-            return loss(params, self.objective, began, minibatch, progress)
+        def loss_of(params: Params, began: TeamState, minibatch: Sequences) -> tuple[Array, Any]:
+            total, terms = loss(params, self.objective, began, minibatch, progress)
+            # Each device counts for as much as its agents acted.
+            acted = minibatch.transitions.acts.sum(dtype=jnp.float32)
+            return total * acted, (jax.tree.map(lambda term: term * acted, terms), acted)
 
         gradient_of = products.with_fast_products(
             jax.grad(loss_of, has_aux=True), settings.precision
@@ -222,11 +229,10 @@ class Learner:
             params, optimiser = carry
             # Neighbouring sequences come from different worlds, so a slice is as good as a shuffle.
             take = partial(jax.lax.dynamic_slice_in_dim, start_index=index * size, slice_size=size)
-            began = self.devices.shared_out(jax.tree.map(take, state.episodes.team_state), axis=0)
-            minibatch = self.devices.shared_out(
-                jax.tree.map(partial(take, axis=1), sequences), axis=1
-            )
-            gradient, terms = gradient_of(params, began, minibatch)
+            began = jax.tree.map(take, state.episodes.team_state)
+            minibatch = jax.tree.map(partial(take, axis=1), sequences)
+            gradient, (terms, acted) = devices.summed(gradient_of(params, began, minibatch))
+            gradient, terms = jax.tree.map(lambda x: x / jnp.maximum(acted, 1), (gradient, terms))
             direction, optimiser = self.optimiser.update(gradient, optimiser, params)
             params = jax.tree.map(lambda w, d: w + learning_rate * d, params, direction)
             return (params, optimiser), terms | {"gradient_norm": optax.tree.norm(gradient)}

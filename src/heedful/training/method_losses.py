@@ -18,6 +18,7 @@ from heedful.team.network import Params
 from heedful.team.step import Team
 from heedful.team.types import TeamOutput
 from heedful.training.transitions import Transition
+from heedful.xla import devices
 
 #: What a row of the log may hold already.
 TAKEN_NAMES = {
@@ -54,9 +55,10 @@ def own_losses(
 
     The arrays begin with [time, sequences]. An agent counts for the steps on which it acted.
     """
+    # A user's loss may compare steps with each other, so each device gets the whole minibatch.
+    whole = devices.joined((output, transitions, next_observation), axis=1)
     output, transitions, next_observation = jax.tree.map(
-        lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]),
-        (output, transitions, next_observation),
+        lambda x: x.reshape(x.shape[0] * x.shape[1], *x.shape[2:]), whole
     )
     agents, rounds = jnp.arange(team.spec.agents), team.method.exchanges
     next_observation = jax.vmap(

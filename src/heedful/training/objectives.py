@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from heedful.config.settings import TrainSettings
-from heedful.env.arrays import masked_mean
+from heedful.env.arrays import masked_mean, stacked
 from heedful.team.distributions import Distribution
 from heedful.team.network import Params
 from heedful.team.normalisation import Moments
@@ -48,6 +48,8 @@ class Objective(ABC):
         self, state: Any, rollout: Rollout, rewards: Array, updates: Array
     ) -> tuple[Any, Any]:
         """Work out what a rollout should teach, once, before its minibatches.
+
+        Each device has only its own worlds, and must come to the same state: see `xla.devices`.
 
         Args:
             state: From `start`, or from the last update.
@@ -123,9 +125,11 @@ class ActorCritic(Objective):
         )
         wanted = values + advantages
         if settings.normalise:
-            rate = jnp.maximum(1 / (updates + 2), 0.01) * acts.any()
-            state = state.towards(Moments.of(wanted, acts), rate)
-            advantages = Moments.of(advantages, acts).standardise(advantages)
+            both = stacked([Moments.of(wanted, acts), Moments.of(advantages, acts)])
+            (means, variances), acted = both.over_devices(acts.sum())
+            rate = jnp.where(acted > 0, jnp.maximum(1 / (updates + 2), 0.01), 0)
+            state = state.towards(Moments(means[0], variances[0]), rate)
+            advantages = Moments(means[1], variances[1]).standardise(advantages)
         return Advantages(advantages, state.standardise(wanted)), state
 
     def loss(

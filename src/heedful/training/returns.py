@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from heedful.xla import devices
+
 Series = Float[Array, "time ..."]
 Flags = Bool[Array, "time ..."]
 
@@ -58,10 +60,9 @@ def next_goals(reached: Int[Array, "time ..."], acts: Flags, continues: Flags) -
 def rarity(reached: Int[Array, "time worlds agents"], acts: Flags, goals: int) -> Array:
     """Give a count-based bonus for each goal reached: 1 / sqrt(how often this agent reaches it)."""
     hits = jax.nn.one_hot(reached, goals) * acts[..., None]
-    rate = (
-        hits.sum((0, 1), keepdims=True) / jnp.maximum(acts.sum((0, 1), keepdims=True), 1)[..., None]
-    )
-    return (hits * jax.lax.rsqrt(rate + 1e-3)).sum(-1)
+    times, steps = devices.summed((hits.sum((0, 1)), acts.sum((0, 1))))
+    rate = times / jnp.maximum(steps, 1)[:, None]
+    return (hits * jax.lax.rsqrt(rate + 1e-3)[None, None]).sum(-1)
 
 
 def share(rewards: Array, acts: Bool[Array, "... agents"], fraction: float) -> Array:

@@ -12,6 +12,7 @@ from heedful.team.network import Params
 from heedful.team.normalisation import Normaliser
 from heedful.team.parts import Part
 from heedful.team.step import Team
+from heedful.xla import devices
 
 #: Of each agent's pixels or items in one update. They share statistics, so a sample is plenty.
 MOST_VALUES = 2**17
@@ -32,7 +33,9 @@ def _including(
     team: Team, part: Part, normaliser: Normaliser, observations: Any, alive: Array
 ) -> Normaliser:
     if part.kind != "vector":
-        stride = -(-len(alive) * part.size // MOST_VALUES) | 1  # odd, to meet every world
+        stride = (
+            -(-len(alive) * devices.count() * part.size // MOST_VALUES) | 1
+        )  # odd, to meet every world
         observations, alive = jax.tree.map(lambda x: x[::stride], (observations, alive))
     readings = part.by_column(part.of(team.encoding.unpacked(observations))).swapaxes(1, 2)
     in_group = np.array(team.encoding.group_of) == part.group

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var
+from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal, Var, jaxprs_in_params
 
 Values = dict[Var, Any]
 #: Gives an equation's results, from its arguments.
@@ -40,3 +40,12 @@ def call(traced: ClosedJaxpr, arguments: Sequence[Any], rule: Rule) -> list[Any]
     """Run a whole traced function by a rule, and give its flat results."""
     values = run(traced.jaxpr.eqns, bound(traced, arguments), rule)
     return [read(values, variable) for variable in traced.jaxpr.outvars]
+
+
+def calls_python(traced: Any) -> bool:
+    """Say whether a jaxpr calls back into Python as it runs, as `jax.debug.print` does."""
+    return any(
+        equation.primitive.name.endswith(("callback", "debug_print"))
+        or any(map(calls_python, jaxprs_in_params(equation.params)))
+        for equation in traced.eqns
+    )

@@ -1,6 +1,7 @@
 """How heedful asks XLA to compile."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,14 @@ CPU_OPTIONS = {
 }
 if jax.__version_info__ < (0, 11):  # its older code generator takes half as long, and runs as fast
     CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
+# Where each core has work of its own, handing parts of it to other threads only empties caches.
+ONE_THREAD = {
+    "xla_cpu_multi_thread_eigen": False,
+    "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
+    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
+}
+# Optimising such code takes far longer than running it.
+SELDOM_RUN = {"xla_backend_optimization_level": 0}
 # Whole loops go into one CUDA graph, so that the host does not launch each small kernel.
 GPU_OPTIONS = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,WHILE,CONDITIONAL",
@@ -37,14 +46,24 @@ def barrier(values: Any) -> Any:
     return jax.lax.optimization_barrier(values) if on_cpu() else values
 
 
-def compiled(function: Callable[..., Any], **options: Any) -> Any:
+def compiled(
+    function: Callable[..., Any], on_a_cpu: Mapping[str, Any] | None = None, **options: Any
+) -> Any:
     """Compile a function as `jax.jit` does, with the XLA options that suit this device.
 
-    The result must be called from Python, and not from other compiled code. `options` are passed on
-    to `jax.jit`.
+    The result must be called from Python, and not from other compiled code. `on_a_cpu` holds more
+    of XLA's options, such as `ONE_THREAD` or `SELDOM_RUN`, and `options` are for `jax.jit`.
     """
-    wanted = CPU_OPTIONS if on_cpu() else GPU_OPTIONS
+    wanted = {**CPU_OPTIONS, **(on_a_cpu or {})} if on_cpu() else GPU_OPTIONS
     return jax.jit(function, compiler_options=_supported(*wanted.items()), **options)
+
+
+def in_background(traced: Any) -> Future[Any]:
+    """Compile what a `compiled` function's `trace` gave, while Python gets on with other work.
+
+    Once that is done, a call of the function with such arguments finds it ready.
+    """
+    return ThreadPoolExecutor(1).submit(traced.lower().compile)
 
 
 @cache
