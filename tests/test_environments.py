@@ -42,7 +42,7 @@ def rollout(env, length, method="il"):
     learner = build.learner_of(Recipe.named(env, method, 0).resolved(None, settings))
     with closing(learner.game.world):
         driver = PoolDriver(learner)
-        rows = driver.collect(driver.begin(learner.game.team.build(0), 0, None))[1][0]
+        rows = driver.collect(driver.begin(learner.game.team.build(0), 0, None))[0]
     return jax.tree.map(lambda x: x[:, 0], rows._replace(key=None))
 
 

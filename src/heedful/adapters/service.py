@@ -1,7 +1,8 @@
 """What a worker process does with PettingZoo environments. It loads no JAX."""
 
+import os
 import pickle
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ class Environments:
 
     def __init__(self) -> None:
         self._batches: dict[int, EnvBatch] = {}
+        with suppress(AttributeError, OSError):  # only Linux has this
+            # Or a worker that wakes would take its parent's core, before the rest had their orders.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     def survey(self, code: bytes, layout: AgentLayout) -> tuple[Survey, list[str]]:
         """Survey new environments, and give the order in which this process lists the agents."""

@@ -15,11 +15,14 @@ from heedful.runs.checkpoints import Checkpoint
 from heedful.team.network import Params
 from heedful.training.learner import Learner, Summary, TrainState
 from heedful.training.stored_state import restored_state
-from heedful.xla.devices import Devices
+from heedful.training.transitions import Tally, Transition
+from heedful.xla.devices import Devices, spare_device
 from heedful.xla.interpreter import calls_python
 from heedful.xla.options import SELDOM_RUN, compiled, in_background
 
 log = logging.getLogger(__name__)
+#: Of a rollout outside JAX, the part that is played while the last one is learnt from.
+EARLY_SHARE = 0.25
 Results = list[tuple[TrainState, Summary]]
 
 
@@ -82,57 +85,78 @@ class CompiledDriver(Driver):
 
 
 class PoolDriver(Driver):
-    """Loops in Python, for environments outside JAX. It takes one run at a time."""
+    """Loops in Python, for environments outside JAX. It takes one run at a time.
+
+    So that they need not wait for an update, they begin the next rollout with the weights from
+    before it. They do so for a fixed number of steps, so a run does not depend on timing.
+    """
 
     def __init__(self, learner: Learner):
         self._learner, self._stepper = learner, learner.collector.stepper(learner.settings.worlds)
-        self._start, self._plan = compiled(learner.start), compiled(self._planned)
-        self._learn = compiled(self._learned)
+        self._start = compiled(learner.start, SELDOM_RUN)
+        self._plan = compiled(self._planned, SELDOM_RUN)
+        self._learn, self._device = compiled(self._learned), spare_device()
 
     def begin(self, params: Params, seed: int, checkpoint: Checkpoint | None) -> TrainState:
         # An environment cannot be stored, so a resumed run begins new episodes.
         rng = np.random.default_rng([seed, checkpoint.updates if checkpoint else 0])
         shown = self._stepper.envs.reset(rng.integers(2**31, size=self._learner.settings.worlds))
         state = self._start(params, np.uint32(seed), self._stepper.opened(*shown))
-        return with_new_episodes(checkpoint, state) if checkpoint else state
+        self._episodes, self._steps = state.episodes, list[Any]()  # the rollout under way
+        return jax.device_get(with_new_episodes(checkpoint, state) if checkpoint else state)
 
     def compile(self, states: list[TrainState]) -> None:
         (state,) = states
-        keys, progress = self._plan(state)
-        steps = [self._stepper.warm_up(state.params, state.episodes, keys[0], progress)] * len(keys)
-        self._learn(
-            state, state.episodes, stacked(steps, np), np.uint32(0), self._learner.dynamic_settings
+        keys, progress = self._plan(state.seed, state.updates, state.steps)
+        step = self._stepper.warm_up(
+            jax.device_put(state.params), self._episodes, keys[0], progress
         )
+        jax.block_until_ready(self._learning(state, stacked([step] * len(keys), np), 0))
 
     def run_until(self, states: list[TrainState], stops: list[int]) -> Results:
-        (state,), (stop,), total = states, stops, None
-        while total is None or (int(state.steps) < stop and not total.non_finite[0]):
-            settings = self._learner.dynamic_settings
-            state, summary = self._learn(state, *self.collect(state), np.uint32(stop), settings)
-            summary = jax.device_get(summary)
+        (state,), (stop,), total, settings = states, stops, None, self._learner.settings
+        while total is None or (state.steps < stop and not total.non_finite[0]):
+            rollout = self.collect(state)
+            learning = self._learning(state, rollout, stop)
+            steps = state.steps + rollout[1].steps.sum(dtype=np.uint32)
+            if steps < settings.steps:
+                ahead = state._replace(updates=state.updates + np.uint32(1), steps=steps)
+                self._play(ahead, int(EARLY_SHARE * settings.rollout))
+            state, summary = jax.device_get(learning)
             total = summary if total is None else jax.tree.map(np.add, total, summary)
         return [(state, total)]
 
-    def collect(self, state: TrainState) -> tuple[EpisodeState, Any]:
-        """Play a rollout. Give the episodes after it, and its stacked transitions and tallies."""
-        (keys, progress), episodes, steps = self._plan(state), state.episodes, []
-        for step_keys in keys:
-            running = ~np.asarray(episodes.now.truncated)  # a pool never says `terminated`
-            episodes, step = self._stepper.step(
-                state.params, episodes, running, step_keys, progress
-            )
-            steps.append(step)
-        return episodes, stacked(steps, np)
+    def collect(self, state: TrainState) -> tuple[Transition, Tally]:
+        """Play the rest of a rollout, and give all its steps, stacked."""
+        self._play(state, self._learner.settings.rollout)
+        steps, self._steps = self._steps, []
+        return stacked(steps, np)
 
-    def _planned(self, state: TrainState) -> tuple[list[PRNGKeyArray], Array]:
-        keys = self._learner.keys(state.seed, state.updates)[0]
-        return list(keys[:-1]), self._learner.progress(state)
+    def _play(self, state: TrainState, length: int) -> None:
+        keys, progress = self._plan(state.seed, state.updates, state.steps)
+        params = jax.device_put(state.params)
+        for key in keys[len(self._steps) : length]:
+            running = ~np.asarray(self._episodes.now.truncated)  # a pool never says `terminated`
+            self._episodes, step = self._stepper.step(
+                params, self._episodes, running, key, progress
+            )
+            self._steps.append(step)
+
+    def _learning(self, state: TrainState, steps: Any, pause: int) -> tuple[TrainState, Summary]:
+        """Begin an update, and do not wait for it."""
+        played = jax.device_put((state, jax.device_get(self._episodes), steps), self._device)
+        return self._learn(*played, np.uint32(pause), self._learner.dynamic_settings)
+
+    def _planned(
+        self, seed: Array, updates: Array, steps: Array
+    ) -> tuple[list[PRNGKeyArray], Array]:
+        return list(self._learner.keys(seed, updates)[0][:-1]), self._learner.progress(steps)
 
     def _learned(
         self, state: TrainState, episodes: EpisodeState, steps: Any, pause: Any, settings: Any
     ) -> tuple[TrainState, Summary]:
         learner = self._learner.with_settings(settings)
-        keys, progress = learner.keys(state.seed, state.updates)[0], learner.progress(state)
+        keys, progress = learner.keys(state.seed, state.updates)[0], learner.progress(state.steps)
         rollout = learner.collector.closed(state.params, episodes, keys, progress, *steps)
         return learner.learn(state, rollout, pause)
 

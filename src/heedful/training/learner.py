@@ -101,9 +101,9 @@ class Learner:
         keys = rollout_keys(play_key, self.settings.rollout, self.settings.worlds)
         return devices.own_share(keys, axis=2), shuffle_key
 
-    def progress(self, state: TrainState) -> Array:
-        """Give the share of `train.steps` that has been taken."""
-        return state.steps / jnp.float32(self.settings.steps)
+    def progress(self, steps: Array) -> Array:
+        """Give the share of `train.steps` that so many steps are."""
+        return steps / jnp.float32(self.settings.steps)
 
     def start(
         self, params: Params, seed: UInt32[Array, ""], episodes: EpisodeState | None = None
@@ -144,7 +144,9 @@ class Learner:
     def update(self, state: TrainState, pause: Array) -> tuple[TrainState, Summary]:
         """Collect a rollout in a world in JAX, and `learn` from it."""
         keys = self.keys(state.seed, state.updates)[0]
-        rollout = self.collector.collect(state.params, state.episodes, keys, self.progress(state))
+        rollout = self.collector.collect(
+            state.params, state.episodes, keys, self.progress(state.steps)
+        )
         return self.learn(state, rollout, pause)
 
     def learn(
@@ -156,7 +158,7 @@ class Learner:
         steps = state.steps + tally.steps.astype(jnp.uint32)
         intrinsic, manipulation = self._manipulation(state, transitions, is_logged=steps >= pause)
         paid = rewards.with_bonuses(
-            self.game, self.settings, transitions, intrinsic, self.progress(state)
+            self.game, self.settings, transitions, intrinsic, self.progress(state.steps)
         )
         targets, objective = self.objective.targets(state.objective, rollout, paid, state.updates)
         params, optimiser, terms = self._fit(state, self._sequences(rollout, targets))
@@ -209,7 +211,7 @@ class Learner:
         return jax.tree.map(lambda x: x.reshape(*shape, *x.shape[2:]), whole)
 
     def _fit(self, state: TrainState, sequences: Sequences) -> tuple[Params, optax.OptState, Terms]:
-        settings, progress = self.settings, self.progress(state)
+        settings, progress = self.settings, self.progress(state.steps)
         learning_rate = falling(
             settings.learning_rate, settings.final_learning_rate_share, progress
         )

@@ -19,7 +19,7 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 
-from heedful.xla.options import ONE_THREAD, compiled
+from heedful.xla.options import ONE_THREAD, compiled, on_cpu
 
 Tree = TypeVar("Tree")
 AXIS = "heedful_devices"
@@ -28,6 +28,11 @@ AXIS = "heedful_devices"
 def cores() -> int:
     """Count the cores that this process may use. Two threads of one core count once."""
     return min(loky.cpu_count(), psutil.cpu_count(logical=False) or loky.cpu_count())
+
+
+def spare_device() -> Any:
+    """Give a device for work in the background. On a CPU, JAX's own would keep the rest waiting."""
+    return _cores_as_devices(1)[0] if on_cpu() else jax.local_devices()[0]
 
 
 @dataclass(frozen=True)
@@ -116,12 +121,20 @@ def _cores_as_devices(count: int) -> list[Any]:
     return client.devices()
 
 
-if jax.__version_info__ < (0, 11):
-    # It cannot compile the `mulhi` in Philox for several devices, but has a longer form that works.
-    from jax._src.lax.lax import _mulhi_impl
+def _mend_philox() -> None:
+    """Before 0.12.1, JAX cannot compile the `mulhi` in Philox for several devices."""
+    usual = mlir._lowerings[jax.lax.mulhi_p].rule
 
-    def _mulhi(left: Any, right: Any) -> Any:
+    def high_word(left: Any, right: Any) -> Any:
         with jax.enable_x64(True):
-            return _mulhi_impl(left, right)
+            return (left.astype(np.uint64) * right.astype(np.uint64) >> 32).astype(np.uint32)
 
-    mlir.register_lowering(jax.lax.mulhi_p, mlir.lower_fun(_mulhi, False))
+    def rule(context: Any, *operands: Any) -> Any:
+        is_word = context.avals_out[0].dtype == np.uint32
+        return (mlir.lower_fun(high_word, False) if is_word else usual)(context, *operands)
+
+    mlir.register_lowering(jax.lax.mulhi_p, rule)
+
+
+if jax.__version_info__ < (0, 12, 1):
+    _mend_philox()
