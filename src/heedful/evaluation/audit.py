@@ -17,6 +17,7 @@ from heedful.evaluation.message_bank import SAMPLED_ALTERNATIVES, MessageBank
 from heedful.evaluation.signalling import WordCounts
 from heedful.runs.findings import Measures
 from heedful.team.network import Params
+from heedful.xla.devices import unqueued
 
 HORIZON = 8
 UNTRAINED_STEPS = 64
@@ -25,6 +26,7 @@ FORKS = 16  # in each episode, on average
 PROBE_BUDGET = 8000
 
 
+@unqueued()
 def audit(
     source: EpisodeSource,
     params: Params,

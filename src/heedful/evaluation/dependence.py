@@ -13,7 +13,7 @@ from heedful.evaluation.episodes import Intervention
 from heedful.evaluation.message_bank import MessageBank
 from heedful.runs.findings import Dependence, Loss, Losses
 from heedful.team.network import Params
-from heedful.xla.devices import cores
+from heedful.xla.devices import cores, unqueued
 
 #: Python's own share of each step would leave more threads waiting for each other.
 MOST_THREADS = 4
@@ -81,6 +81,6 @@ class Ablations:
                 raise CancelledError
             return intervene(time)
 
-        play = partial(self._player.scores, self._params, self._count, unless_closed)
+        play = partial(unqueued()(self._player.scores), self._params, self._count, unless_closed)
         # Environments outside JAX can only play one batch of episodes at a time.
         return self._threads.submit(play).result if self._player.source.can_fork else play

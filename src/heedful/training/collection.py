@@ -14,7 +14,7 @@ from heedful.play.stepper import Acted, PlayedStep, Stepper
 from heedful.team.network import Params
 from heedful.training.objectives import Objective
 from heedful.training.transitions import Ended, Rollout, Tally, Transition
-from heedful.xla import hoisting, products
+from heedful.xla import products
 
 
 def rollout_keys(key: PRNGKeyArray, length: int, worlds: int) -> PRNGKeyArray:
@@ -43,7 +43,7 @@ class Collector:
             episodes, (transition, tally) = stepper.step(params, episodes, True, keys, progress)
             return episodes, (transition, jax.tree.map(jnp.sum, tally))
 
-        episodes, steps = hoisting.scan(step, episodes, keys[:-1])
+        episodes, steps = jax.lax.scan(step, episodes, keys[:-1])
         return self.closed(params, episodes, keys, progress, *steps)
 
     def closed(

@@ -2,6 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
+from concurrent.futures import Future, ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any
 
@@ -16,7 +17,7 @@ from heedful.team.network import Params
 from heedful.training.learner import Learner, Summary, TrainState
 from heedful.training.stored_state import restored_state
 from heedful.training.transitions import Tally, Transition
-from heedful.xla.devices import Devices, spare_device
+from heedful.xla.devices import Devices, unqueued
 from heedful.xla.interpreter import calls_python
 from heedful.xla.options import SELDOM_RUN, compiled, in_background
 
@@ -95,8 +96,9 @@ class PoolDriver(Driver):
         self._learner, self._stepper = learner, learner.collector.stepper(learner.settings.worlds)
         self._start = compiled(learner.start, SELDOM_RUN)
         self._plan = compiled(self._planned, SELDOM_RUN)
-        self._learn, self._device = compiled(self._learned), spare_device()
+        self._learn, self._background = unqueued()(compiled(self._learned)), ThreadPoolExecutor(1)
 
+    @unqueued()
     def begin(self, params: Params, seed: int, checkpoint: Checkpoint | None) -> TrainState:
         # An environment cannot be stored, so a resumed run begins new episodes.
         rng = np.random.default_rng([seed, checkpoint.updates if checkpoint else 0])
@@ -105,13 +107,14 @@ class PoolDriver(Driver):
         self._episodes, self._steps = state.episodes, list[Any]()  # the rollout under way
         return jax.device_get(with_new_episodes(checkpoint, state) if checkpoint else state)
 
+    @unqueued()
     def compile(self, states: list[TrainState]) -> None:
         (state,) = states
         keys, progress = self._plan(state.seed, state.updates, state.steps)
         step = self._stepper.warm_up(
             jax.device_put(state.params), self._episodes, keys[0], progress
         )
-        jax.block_until_ready(self._learning(state, stacked([step] * len(keys), np), 0))
+        self._learning(state, stacked([step] * len(keys), np), 0).result()
 
     def run_until(self, states: list[TrainState], stops: list[int]) -> Results:
         (state,), (stop,), total, settings = states, stops, None, self._learner.settings
@@ -122,7 +125,7 @@ class PoolDriver(Driver):
             if steps < settings.steps:
                 ahead = state._replace(updates=state.updates + np.uint32(1), steps=steps)
                 self._play(ahead, int(EARLY_SHARE * settings.rollout))
-            state, summary = jax.device_get(learning)
+            state, summary = jax.device_get(learning.result())
             total = summary if total is None else jax.tree.map(np.add, total, summary)
         return [(state, total)]
 
@@ -132,6 +135,7 @@ class PoolDriver(Driver):
         steps, self._steps = self._steps, []
         return stacked(steps, np)
 
+    @unqueued()
     def _play(self, state: TrainState, length: int) -> None:
         keys, progress = self._plan(state.seed, state.updates, state.steps)
         params = jax.device_put(state.params)
@@ -142,10 +146,12 @@ class PoolDriver(Driver):
             )
             self._steps.append(step)
 
-    def _learning(self, state: TrainState, steps: Any, pause: int) -> tuple[TrainState, Summary]:
+    def _learning(
+        self, state: TrainState, steps: Any, pause: int
+    ) -> Future[tuple[TrainState, Summary]]:
         """Begin an update, and do not wait for it."""
-        played = jax.device_put((state, jax.device_get(self._episodes), steps), self._device)
-        return self._learn(*played, np.uint32(pause), self._learner.dynamic_settings)
+        arguments = state, self._episodes, steps, np.uint32(pause), self._learner.dynamic_settings
+        return self._background.submit(self._learn, *arguments)
 
     def _planned(
         self, seed: Array, updates: Array, steps: Array

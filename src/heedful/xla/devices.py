@@ -4,7 +4,8 @@ Every device runs the same code on its own worlds. The functions after `Devices`
 and on a single device each of them changes nothing.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, TypeVar
@@ -30,9 +31,14 @@ def cores() -> int:
     return min(loky.cpu_count(), psutil.cpu_count(logical=False) or loky.cpu_count())
 
 
-def spare_device() -> Any:
-    """Give a device for work in the background. On a CPU, JAX's own would keep the rest waiting."""
-    return _cores_as_devices(1)[0] if on_cpu() else jax.local_devices()[0]
+@contextmanager
+def unqueued() -> Iterator[None]:
+    """Have this thread run its compiled code itself, so that several threads can at once.
+
+    JAX's own CPU device queues the work of all threads. On a GPU this changes nothing.
+    """
+    with jax.default_device(_cores_as_devices(1, False)[0]) if on_cpu() else nullcontext():
+        yield
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Devices:
     def _everywhere(self) -> NamedSharding:
         devices = jax.local_devices()
         if len(devices) < self.count:
-            devices = _cores_as_devices(self.count)
+            devices = _cores_as_devices(self.count, True)
         return NamedSharding(Mesh(np.array(devices[: self.count]), (AXIS,)), PartitionSpec())
 
 
@@ -112,12 +118,12 @@ def from_each(tree: Tree) -> list[Tree]:
 
 
 @cache
-def _cores_as_devices(count: int) -> list[Any]:
+def _cores_as_devices(count: int, queued: bool) -> list[Any]:
     """JAX fixes its number of CPU devices as it starts, so these belong to a client of our own.
 
     That leaves the JAX of a user's process as it was, whether or not it has started.
     """
-    client: Any = xla_client.make_cpu_client(num_devices=count)
+    client: Any = xla_client.make_cpu_client(asynchronous=queued, num_devices=count)
     return client.devices()
 
 

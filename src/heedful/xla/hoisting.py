@@ -1,7 +1,7 @@
 """A scan that keeps in its loop only what must be there.
 
-A product over all steps at once is several times faster than one for each step, and can use every
-core. Which products those are depends on the method, so they are found in the traced step.
+A product over all steps at once is several times faster than one for each step. Which products
+those are depends on the method, so they are found in the traced step.
 """
 
 from collections.abc import Callable, Iterable, Sequence
