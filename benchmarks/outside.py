@@ -8,45 +8,48 @@ import os
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
 
 import timing
 
 from heedful.config import registry
 
 PURSUIT = "pettingzoo.sisl.pursuit_v6:parallel_env"
+SPREAD = "mpe2.simple_spread_v4:parallel_env"
 TAG = "mpe2.simple_tag_v4:parallel_env"
 SMAX_3M = {"world.env_id": "HeuristicEnemySMAX", "world.num_allies": 3, "world.num_enemies": 3}
 JOBS = {
     "speaker-listener": ("mpe2.simple_speaker_listener_v4:parallel_env", {}, 1_000_000),
-    "spread": ("mpe2.simple_spread_v4:parallel_env", {"world.continuous_actions": True}, 500_000),
+    "spread": (SPREAD, {"world.continuous_actions": True}, 500_000),
     "pursuit": (PURSUIT, {}, 50_000),
     "smax": ("jaxmarl:make", SMAX_3M, 2_000_000),
 }
 
 
-def bare_speed(worlds: int, rounds: int = 96) -> float:
+def bare_speed(world: str, worlds: int, rounds: int) -> float:
     """Of as many environments as a worker holds, under actions that were drawn beforehand."""
-    envs = [registry.load("world", PURSUIT)() for _ in range(worlds)]
+    envs = [registry.load("world", world)() for _ in range(worlds)]
     for seed, env in enumerate(envs):
         env.reset(seed=seed)
     actions = [
         {a: env.action_space(a).sample() for a in env.agents} for _ in range(rounds + worlds)
     ]
-    began = time.perf_counter()
+    began, steps = time.perf_counter(), 0
     for index in range(rounds):
         for env, chosen in zip(envs, actions[index:], strict=False):
+            steps += bool(env.agents)
             env.step(chosen) if env.agents else env.reset()
-    return rounds * worlds / (time.perf_counter() - began)
+    return steps / (time.perf_counter() - began)
 
 
 def overhead() -> None:
-    cores, out = len(os.sched_getaffinity(0)), Path("runs", f"overhead-{time.time():.0f}")
-    with ProcessPoolExecutor(cores) as pool:
-        bare = sum(pool.map(bare_speed, [64 // cores] * cores))
-    job = ["--steps=6144", "--set=train.eval_episodes=2", f"--out={out}"]
-    speed = timing.heedful("train", PURSUIT, *job).output["steps_per_second"]
-    print(f"pursuit: {bare:,.0f} steps/s bare, {speed:,.0f} in training, {speed / bare:.0%}")
+    cores = len(os.sched_getaffinity(0))
+    for world, steps in [(SPREAD, 80_000), (JOBS["speaker-listener"][0], 120_000), (PURSUIT, 6144)]:
+        share = [(world, 64 // cores, steps // 64)] * cores
+        with ProcessPoolExecutor(cores) as pool:
+            bare = sum(pool.map(bare_speed, *zip(*share, strict=True)))
+        job = [f"--steps={steps}", "--set=train.eval_episodes=2", f"--out=runs/{time.time():.0f}"]
+        speed = timing.heedful("train", world, *job).output["steps_per_second"]
+        print(f"{world}: {bare:,.0f} steps/s bare, {speed:,.0f} in training, {speed / bare:.0%}")
 
 
 def tag() -> None:

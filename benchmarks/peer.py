@@ -1,20 +1,22 @@
 """heedful beside JaxMARL's own IPPO baselines on simple_spread. Run it on a quiet Linux machine.
 
 pip install '.[jaxmarl]' distrax hydra-core wandb
-python benchmarks/peer.py JAXMARL_CHECKOUT [ff] [rnn] [seeds] [defaults] [gpu]
+python benchmarks/peer.py JAXMARL_CHECKOUT [ff] [rnn] [seeds] [defaults] [avx2] [gpu]
 """
 
 import os
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import timing
 
 HERE = Path(__file__).parent
 SPREAD = ["jaxmarl:make", "--set=world.env_id=MPE_simple_spread_v3"]
-STEPS = {"ff": 3_000_000, "rnn": 300_000}
-FOUR_SEED_STEPS = 600_000
+STEPS, FLOAT32 = 3_000_000, "--set=train.precision=float32"
+#: Enough for a speed, though not for a score.
+BRIEF_STEPS = {"ff": 1_000_000, "rnn": 150_000}
 GPU_STEPS, GPU_WORLDS = 20_000_000, 4096
 GPU_BATCH = {"train.worlds": 32_768, "train.rollout": 16, "train.minibatches": 4}
 
@@ -42,8 +44,8 @@ def show(name: str, peer: dict[str, float], own: dict[str, float]) -> None:
 def four_seeds(out: Path) -> None:
     import jax
 
-    peer = theirs("ff", 4, FOUR_SEED_STEPS)
-    job = [f"--config={HERE}/jaxmarl-ff.toml", f"--steps={FOUR_SEED_STEPS}", f"--out={out}"]
+    peer = theirs("ff", 4, STEPS)
+    job = [f"--config={HERE}/jaxmarl-ff.toml", f"--steps={STEPS}", f"--out={out}", FLOAT32]
     row = timing.heedful("compare", "jaxmarl:make", "--methods=il", "--seeds=4", *job).output[
         "rows"
     ][-1]
@@ -56,7 +58,7 @@ def four_seeds(out: Path) -> None:
 
 def defaults(peer: dict[str, float], out: Path) -> None:
     """The whole command, from its start to its report, on a twentieth of the steps."""
-    own = timing.heedful("train", *SPREAD, f"--steps={STEPS['ff'] // 20}", f"--out={out}")
+    own = timing.heedful("train", *SPREAD, f"--steps={STEPS // 20}", f"--out={out}")
     print(
         f"defaults: JaxMARL scores {peer['score']:.1f} in {peer['seconds']:.0f} s;",
         f"heedful {own.output['score']:.1f} in {own.seconds:.0f} s,",
@@ -64,12 +66,19 @@ def defaults(peer: dict[str, float], out: Path) -> None:
     )
 
 
+def avx2(out: Path) -> None:
+    """Both sides, with the code that XLA generates held to what most laptops have."""
+    with patch.dict(os.environ, XLA_FLAGS="--xla_cpu_max_isa=AVX2"):
+        for kind, steps in BRIEF_STEPS.items():
+            show(f"{kind}, AVX2", theirs(kind, 1, steps), ours(kind, steps, out / kind, FLOAT32))
+
+
 def gpu(out: Path) -> None:
     """SAMP, and then both sides, with as many worlds as a GPU wants."""
     job = ["--steps=5e7", *timing.sets(GPU_BATCH), f"--out={out / 'samp'}"]
     run = timing.heedful("train", "predator-prey-toxin", *job)
     print(f"samp on predator-prey-toxin: {run.output['steps_per_second']:,.0f} steps/s, {run}")
-    for kind in STEPS:
+    for kind in BRIEF_STEPS:
         own = ours(kind, GPU_STEPS, out / kind, f"--set=train.worlds={GPU_WORLDS}")
         show(f"{kind}, {GPU_WORLDS} worlds", theirs(kind, 1, GPU_STEPS, GPU_WORLDS), own)
 
@@ -77,18 +86,19 @@ def gpu(out: Path) -> None:
 if __name__ == "__main__":
     if len(sys.argv) < 2:
         sys.exit(__doc__)
-    checkout, parts = sys.argv[1], sys.argv[2:] or ["ff", "rnn", "seeds", "defaults"]
+    checkout, parts = sys.argv[1], sys.argv[2:] or ["ff", "rnn", "seeds", "defaults", "avx2"]
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # processes take turns on one GPU
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        for kind, steps in STEPS.items():
+        for kind in BRIEF_STEPS:
             if kind in parts or (kind == "ff" and "defaults" in parts):
-                peer = theirs(kind, 1, steps)
-                show(kind, peer, ours(kind, steps, folder / kind))
-                exact = ours(kind, steps, folder / f"{kind}-32", "--set=train.precision=float32")
-                show(f"{kind} in float32", peer, exact)
+                show(
+                    kind, peer := theirs(kind, 1, STEPS), ours(kind, STEPS, folder / kind, FLOAT32)
+                )
                 if kind == "ff" and "defaults" in parts:
                     defaults(peer, folder / "defaults")
+        if "avx2" in parts:
+            avx2(folder / "avx2")
         if "seeds" in parts:
             four_seeds(folder / "seeds")
         if "gpu" in parts:

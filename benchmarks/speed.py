@@ -1,16 +1,20 @@
 """Measures the figures of docs/speed.md, but for those of peer.py. Run it on a quiet Linux machine.
 
-python benchmarks/speed.py [main] [start] [limit] [policy] [teams] [commands] [methods]
+python benchmarks/speed.py [main] [cores] [devices] [start] [limit] [policy] [teams] [commands]
+    [methods]
 """
 
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import timeit
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import timing
 
@@ -18,20 +22,56 @@ from heedful.config.registry import BUILT_IN
 
 WORLD = "predator-prey-toxin"
 METHODS = [method for method in BUILT_IN["method"] if method != "random"]
+SCALED = {
+    "default": ["--steps=6e5"],
+    "recurrent": ["--steps=1e5", "--preset=long", "--set=train.precision=float32"],
+}
 
 
 def main(folder: Path) -> None:
-    run, cores = folder / "run", len(os.sched_getaffinity(0))
+    run = folder / "run"
     trained = timing.heedful("train", WORLD, f"--out={run}")
-    speed, score = (trained.output[key] for key in ("steps_per_second", "score"))
-    report = (run / "report.html").stat().st_mtime - (run / "result.json").stat().st_mtime
+    steps, speed, score = (trained.output[key] for key in ("steps", "steps_per_second", "score"))
+    outside = trained.seconds - steps / speed
     print(
-        f"train: {trained}, {speed:,.0f} steps/s, score {score:.1f}, {report:.1f} s on the report"
+        f"train: {trained}, {speed:,.0f} steps/s, score {score:.1f}, {outside:.1f} s not training"
     )
     print("audit:", timing.heedful("audit", run))
-    options = ["--methods=samp", f"--seeds={cores}", "--steps=1e6", f"--out={folder}/table"]
-    each = timing.heedful("compare", WORLD, *options).output["rows"][-1]["steps_per_second"]
-    print(f"compare: {each * cores:,.0f} steps/s over {cores} cores")
+    print("export:", timing.heedful("export", run, f"--out={folder}/export"))
+
+
+def cores(folder: Path) -> None:
+    """One run on all the cores, over one on a single core. A run on each shows the most to gain."""
+    every = sorted(os.sched_getaffinity(0))
+
+    def speed(job: list[str], allowed: list[int]) -> float:
+        os.sched_setaffinity(0, allowed)  # of this thread, and so of the process that it starts
+        out = f"--out={tempfile.mkdtemp(dir=folder)}"
+        return timing.heedful("train", WORLD, *job, out, cache=folder).output["steps_per_second"]
+
+    def at_once(job: list[str], *shares: list[int]) -> float:
+        with ThreadPoolExecutor(len(shares)) as threads:
+            return sum(threads.map(lambda allowed: speed(job, allowed), shares))
+
+    for name, job in SCALED.items():
+        turns = [[every[:1]], [every], [[core] for core in every]]
+        speeds = [[at_once(job, *shares) for shares in turns] for _ in range(5)]
+        one, whole, apart = map(statistics.median, zip(*speeds, strict=True))
+        print(
+            f"{name}: {one:,.0f} steps/s on one core, {whole:,.0f} on {len(every)}:",
+            f"{whole / one:.2f} times. A run on each core: {apart / one:.2f} times.",
+        )
+
+
+def devices(folder: Path) -> None:
+    """Whether it learns as well on any number of devices, which are simulated."""
+    for count in (1, 2, 8):
+        with patch.dict(os.environ, JAX_NUM_CPU_DEVICES=str(count), LOKY_MAX_CPU_COUNT="1"):
+            jobs = (
+                ["train", WORLD, f"--seed={s}", f"--out={folder}/{count}-{s}"] for s in range(3)
+            )
+            scores = [timing.heedful(*job, cache=folder).output["score"] for job in jobs]
+        print(f"{count} devices:", *(f"{score:.1f}" for score in scores), flush=True)
 
 
 def start(folder: Path) -> None:
@@ -123,7 +163,10 @@ def methods(folder: Path) -> None:
             print(f"{method}: {run.output['steps_per_second']:,.0f} steps/s, {run}")
 
 
-PARTS = {part.__name__: part for part in (main, start, limit, policy, teams, commands, methods)}
+PARTS = {
+    part.__name__: part
+    for part in (main, cores, devices, start, limit, policy, teams, commands, methods)
+}
 
 if __name__ == "__main__":
     for name in sys.argv[1:] or PARTS:

@@ -17,7 +17,7 @@ import zoo
 from gymnasium import spaces
 from pettingzoo import AECEnv
 from pettingzoo.utils import parallel_to_aec
-from probes import LEARNS, QUIET, SMALL
+from probes import LEARNS, QUIET, SMALL, weights
 from scipy import stats
 
 import heedful
@@ -249,3 +249,21 @@ def test_a_space_with_no_fixed_size_is_refused():
 
     with pytest.raises(heedful.UsageError, match="cannot play a: a Text space has no fixed size"):
         heedful.check(Chat)
+
+
+def test_environments_step_on_during_an_update_and_a_pause_changes_nothing(monkeypatch):
+    played, play = [], PoolDriver._play
+
+    def watched(driver, state, length):
+        first = len(driver._steps)
+        play(driver, state, length)
+        played.append((first, length, float(jax.tree.leaves(state.params)[0].sum())))
+
+    monkeypatch.setattr(PoolDriver, "_play", watched)
+    for every in (1, 1000):
+        settings = SMALL | {"train.log_every": every}
+        heedful.train(zoo.Dozen, "il", steps=100, settings=settings, out=f"{every}", **QUIET)
+    whole, early, rest = played[:3]
+    assert [each[:2] for each in played[:3]] == [(0, 8), (0, 2), (2, 8)]
+    assert whole[2] == early[2] != rest[2]
+    np.testing.assert_array_equal(weights("1"), weights("1000"))

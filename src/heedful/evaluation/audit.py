@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from concurrent.futures import wait
-from contextlib import closing
 from itertools import islice
 from typing import Any
 
@@ -47,7 +46,7 @@ def audit(
     """
     player, rng, probe = AuditPlayer(source, seed), np.random.default_rng(seed), probe_of(source)
     team, (params, untrained) = player.team, jax.device_put((params, untrained))
-    compiling = player.compile_ahead(params, player.untouched) if source.can_fork else []
+    compiling = player.compile_ahead(params, player.untouched)
     meanwhile()
     wait(compiling)
     bank = MessageBank.record(player, params, team.spec.max_steps)
@@ -71,7 +70,8 @@ def audit(
             counts.add(batch, seen)
 
     members, names = np.flatnonzero(team.is_member), source.game.world.agent_names
-    with closing(Ablations(player, params, bank, count)) as ablations:
+    with player.side_by_side() as start:
+        ablations = Ablations(player, params, bank, count, start)
         if len(members) <= SMALL_TEAM:  # so all of them will be tried, and can begin now
             ablations.try_alone(members.tolist())
         intact = player.scores(params, count, on_step=measure)

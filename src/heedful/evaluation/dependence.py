@@ -1,41 +1,35 @@
 """Does the team need its messages? The score lost without them, on paired episodes."""
 
-import threading
 from collections.abc import Callable, Iterable
-from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
 
 from heedful.evaluation import intervals
 from heedful.evaluation.audit_player import AuditPlayer
-from heedful.evaluation.episodes import Intervention
+from heedful.evaluation.episodes import Intervention, Start
 from heedful.evaluation.message_bank import MessageBank
 from heedful.runs.findings import Dependence, Loss, Losses
 from heedful.team.network import Params
-from heedful.xla.devices import cores, unqueued
-
-#: Python's own share of each step would leave more threads waiting for each other.
-MOST_THREADS = 4
 
 
 class Ablations:
-    """Plays an audit's episodes again, with messages muted and with them shuffled. Close it after.
-
-    A world in JAX plays them in other threads, while the audit goes on.
+    """Plays an audit's episodes again, with messages muted and with them shuffled.
 
     Args:
-        player: What plays the audit's episodes. It has taken a step, and so has compiled.
+        player: What plays the audit's episodes.
         params: The team's weights.
         bank: The messages to shuffle in.
         count: The number of episodes.
+        start: From `Player.side_by_side`, so that they play while the audit goes on.
     """
 
-    def __init__(self, player: AuditPlayer, params: Params, bank: MessageBank, count: int):
-        self._player, self._params, self._bank, self._count = player, params, bank, count
+    def __init__(
+        self, player: AuditPlayer, params: Params, bank: MessageBank, count: int, start: Start
+    ):
+        self._player, self._bank, self._start = player, bank, start
+        self._play = partial(player.scores, params, count)
         self._scores: dict[int | None, list[Callable[[], np.ndarray]]] = {}
-        self._threads = ThreadPoolExecutor(min(cores(), MOST_THREADS))
-        self._is_closed = threading.Event()
         self._begin(None, player.team.is_member)
 
     def try_alone(self, senders: Iterable[int]) -> None:
@@ -59,28 +53,13 @@ class Ablations:
         each = [without(agent) if agent in self._scores else None for agent in agents]
         return {**without(None), "senders": each}
 
-    def close(self) -> None:
-        """Stop whatever is still playing."""
-        self._is_closed.set()
-        self._threads.shutdown(cancel_futures=True)
-
     def _begin(self, sender: int | None, is_affected: np.ndarray) -> None:
         untouched, where = self._player.untouched, np.tile(is_affected, (self._player.size, 1))
-        self._scores[sender] = [
-            self._playing(lambda time: untouched._replace(muted=where)),
-            self._playing(
-                lambda time: untouched._replace(replaced=where, messages=self._bank.at(time))
-            ),
-        ]
 
-    def _playing(self, intervene: Callable[[int], Intervention]) -> Callable[[], np.ndarray]:
-        """Give a function that gives the scores."""
+        def muted(time: int) -> Intervention:
+            return untouched._replace(muted=where)
 
-        def unless_closed(time: int) -> Intervention:
-            if self._is_closed.is_set():
-                raise CancelledError
-            return intervene(time)
+        def shuffled(time: int) -> Intervention:
+            return untouched._replace(replaced=where, messages=self._bank.at(time))
 
-        play = partial(unqueued()(self._player.scores), self._params, self._count, unless_closed)
-        # Environments outside JAX can only play one batch of episodes at a time.
-        return self._threads.submit(play).result if self._player.source.can_fork else play
+        self._scores[sender] = [self._start(partial(self._play, way)) for way in (muted, shuffled)]

@@ -5,7 +5,8 @@ channels give paired episodes.
 """
 
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,9 +23,14 @@ from heedful.play.stepper import Acted, PlayedStep, Stepper
 from heedful.team.channels import Chain, Channel, Mute, Replace
 from heedful.team.network import Params
 from heedful.team.types import Mode
+from heedful.xla.devices import cores, unqueued
 from heedful.xla.options import SELDOM_RUN, in_background
 
 EVALUATION_KEYS = np.uint32(2**32 - 1)  # an index for `make_key`; training's count up from 0
+#: Python's own part of each step would leave more threads waiting for each other.
+MOST_THREADS = 4
+#: Takes a function that plays, and gives one that waits for its result.
+Start = Callable[[Callable[[], np.ndarray]], Callable[[], np.ndarray]]
 
 
 class EpisodeBatch(NamedTuple):
@@ -105,7 +111,7 @@ class Player:
         is_brief: bool = False,
     ):
         self.source, self.team, self.size = source, source.game.team, size or source.batch_size
-        self._watch, self._is_strict = watch, is_strict
+        self._watch, self._is_strict, self._is_cancelled = watch, is_strict, False
         stepper = Stepper(source.game, self.size, self._act, self._watched, renders=renders)
         self.envs, self._stepper = stepper.envs, stepper
         self._begin = stepper.from_python(self._begun, SELDOM_RUN)
@@ -115,11 +121,30 @@ class Player:
         self, params: Params, intervention: Intervention | None = None
     ) -> list[Future[Any]]:
         """Begin to compile in the background, for steps with such arguments in a world in JAX."""
+        if not self.source.can_fork:
+            return []
         running = np.ones(self.size, bool)
         begin = self._begin.trace(np.uint32(0), np.zeros(self.size, np.uint32), running)
         compiling, (keys, states) = in_background(begin), begin.out_info
         step = self._step.trace(params, states, running, keys, np.int32(0), intervention)
         return [compiling, in_background(step)]
+
+    @contextmanager
+    def side_by_side(self) -> Iterator[Start]:
+        """Give what starts some play, which must have compiled, in a thread for each core.
+
+        Environments outside JAX play one batch at a time, so there it waits until it is wanted.
+        """
+        if not self.source.can_fork:
+            yield lambda play: play
+            return
+        threads = ThreadPoolExecutor(min(cores(), MOST_THREADS))
+        try:
+            yield lambda play: threads.submit(unqueued()(play)).result
+        finally:
+            self._is_cancelled = True
+            threads.shutdown(cancel_futures=True)
+            self._is_cancelled = False
 
     def batches(self, seed: int, count: int, first: int = 0) -> Iterator[EpisodeBatch]:
         """Begin `count` episodes. The last batch is filled up with ones that do not run."""
@@ -133,6 +158,8 @@ class Player:
         self, params: Params, batch: EpisodeBatch, intervention: Intervention | None = None
     ) -> tuple[EpisodeBatch, Any]:
         """Take one step, and give the batch after it with what was watched, in NumPy."""
+        if self._is_cancelled:
+            raise CancelledError
         keys, time, states, running = batch
         states, watched = self._step(params, states, running, keys, np.int32(time), intervention)
         status, watched = jax.tree.map(np.asarray, watched)

@@ -1,8 +1,9 @@
 """A team's score, its world's metrics, and how well its attention matches its target."""
 
 import math
-from functools import cached_property
-from typing import SupportsFloat
+from concurrent.futures import Future, wait
+from functools import cached_property, partial
+from typing import Any, SupportsFloat
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +16,7 @@ from heedful.play.game import Game
 from heedful.play.stepper import PlayedStep
 from heedful.runs.findings import Attention, Evaluation
 from heedful.team.network import Params
+from heedful.xla.devices import unqueued
 
 
 class Evaluator:
@@ -22,19 +24,33 @@ class Evaluator:
 
     def __init__(self, game: Game, greedy: bool):
         self.game, self._greedy = game, greedy
+        self._compiling: list[Future[Any]] = []
 
     @cached_property
-    def player(self) -> Player:
-        """What plays the episodes. It is made on first use, since it may open environments."""
+    def _player(self) -> Player:
         return Player(EpisodeSource(self.game, self._greedy), self._count)
+
+    @unqueued()
+    def compile_ahead(self, params: Params) -> list[Future[Any]]:
+        """Begin to compile in the background, for a world in JAX, unless that has been done."""
+        if self.game.world.in_jax and not self._compiling:
+            self._compiling = self._player.compile_ahead(params)
+        return self._compiling
 
     def __call__(self, params: Params, count: int, seed: int) -> Evaluation:
         """Play `count` episodes, which `seed` decides. A metric that is not finite is None."""
-        batches = []
-        for start in self.player.batches(seed, count):
-            steps = self.player.play(params, start)
+        player = self._player
+
+        def totals(first: int) -> np.ndarray:
+            batch = next(player.batches(seed, count - first, first))
+            steps = player.play(params, batch)
             sums = sum(np.where(at.running[:, None], counts, 0.0) for at, counts in steps)
-            batches.append(np.asarray(sums, float)[start.running])
+            return np.asarray(sums, float)[batch.running]
+
+        wait(self.compile_ahead(params))
+        with player.side_by_side() as start:
+            playing = [start(partial(totals, first)) for first in range(0, count, player.size)]
+            batches = [result() for result in playing]
         world, team = self.game.world, self.game.team
         returns, rest = np.split(np.concatenate(batches), [team.spec.agents], axis=1)
         metrics, counts = jax.tree.unflatten(self._names, rest.T)

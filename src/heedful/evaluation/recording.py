@@ -2,6 +2,8 @@
 
 import io
 import logging
+from concurrent.futures import Future
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -38,10 +40,16 @@ class Recorder:
         self._source, self._camera, self._renders = source, _Camera(source), renders
 
     @cached_property
-    def player(self) -> Player:
-        """What plays the episode. It is made on first use, since it may open an environment."""
+    def _player(self) -> Player:
         is_brief = self._source.game.team.spec.agents <= SMALL_TEAM
         return Player(self._source, self._camera.frame, 1, self._renders, is_brief=is_brief)
+
+    def compile_ahead(self, params: Params) -> list[Future[Any]]:
+        """Begin to compile in the background, for a world in JAX."""
+        if self._source.game.world.in_jax:
+            with suppress(UsageError):  # a broken scene must not stop a training
+                return self._player.compile_ahead(params)
+        return []
 
     def __call__(self, params: Params, seed: int, trained_steps: int) -> Replay:
         """Record the first of the seed's evaluation episodes, which is the same for any method."""
@@ -53,7 +61,7 @@ class Recorder:
             return Recorder(self._source, renders=False)._record(params, seed, trained_steps)
 
     def _record(self, params: Params, seed: int, trained_steps: int) -> Replay:
-        player, game = self.player, self._source.game
+        player, game = self._player, self._source.game
         most = min(max(MOST_LINKS // game.team.spec.agents**2, FEWEST_STEPS), MOST_STEPS)
         batch, frames, pictures = next(player.batches(seed, 1)), list[Any](), list[bytes]()
         params = jax.device_put(params)

@@ -2,14 +2,15 @@
 
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
-from contextlib import ExitStack, closing, suppress
+from concurrent.futures import wait
+from contextlib import ExitStack, closing
 from dataclasses import asdict
 from typing import Any, cast
 
 import jax
 import numpy as np
 
+from heedful.config.settings import TrainSettings
 from heedful.evaluation.episodes import EpisodeSource
 from heedful.evaluation.evaluation import Evaluator, ratio
 from heedful.evaluation.recording import Recorder
@@ -52,28 +53,29 @@ def train(
     with closing(learner.game.world), ExitStack() as stack:
         evaluate = Evaluator(learner.game, learner.settings.greedy)
         record = Recorder(EpisodeSource(learner.game, learner.settings.greedy))
-        runs = [_Run(job, learner, evaluate, record, stack) for job in jobs]
+        runs = [_Run(job, learner, evaluate, stack) for job in jobs]
         unfinished = [run for run in runs if run.must_train]
         # Environments in other processes already keep every core busy for one run.
         size = len(runs) if learner.game.world.in_jax else 1
         for first in range(0, len(unfinished), size):
-            _advance(learner, unfinished[first : first + size], on_row, meanwhile)
+            together, params = unfinished[first : first + size], runs[0].params
+            # In this order, so that a core has something to compile while each is traced.
+            compiling = evaluate.compile_ahead(params)
+            driver = driver_of(learner, params, len(together))
+            replaying = record.compile_ahead(params) if any(job.replay for job in jobs) else []
+            meanwhile()
+            wait(compiling + replaying)
+            _advance(driver, learner.settings, together, on_row)
         for run in runs:
-            run.finish()
+            run.finish(record)
 
 
-def _advance(
-    learner: Learner, runs: list["_Run"], on_row: Callback, meanwhile: Callable[[], Any]
-) -> None:
+def _advance(driver: Driver, settings: TrainSettings, runs: list["_Run"], on_row: Callback) -> None:
     """Train, pausing at each multiple of `log_every`. Where it pauses changes nothing else."""
-    compiling = runs[0].compile_evaluation()  # on a core that tracing the training leaves idle
-    total, driver = learner.settings.steps, driver_of(learner, runs[0].params, len(runs))
-    every = learner.settings.log_every or min(-(-total // LOG_ROWS), LONGEST_STRETCH)
-    compiling += runs[0].compile_replay()
-    meanwhile()
+    total = settings.steps
+    every = settings.log_every or min(-(-total // LOG_ROWS), LONGEST_STRETCH)
     states = [run.begin(driver) for run in runs]
     driver.compile(states)
-    wait(compiling)
     while any(run.must_train for run in runs):
         stops = [
             min((run.steps // every + 1) * every, total) if run.must_train else 0 for run in runs
@@ -92,11 +94,9 @@ def _advance(
 class _Run:
     """A folder that is being written, and how far its training has come."""
 
-    def __init__(
-        self, job: Job, learner: Learner, evaluate: Evaluator, record: Recorder, stack: ExitStack
-    ):
+    def __init__(self, job: Job, learner: Learner, evaluate: Evaluator, stack: ExitStack):
         self._job, self._settings, self._evaluate = job, learner.settings, evaluate
-        self._folder, self._game, self._recorder = RunFolder(job.out), learner.game, record
+        self._folder, self._game = RunFolder(job.out), learner.game
         self.params = initial_params(self._game.team, job.recipe.seed)
         self.steps, self._seconds = 0, 0.0
         if job.parent:
@@ -143,17 +143,6 @@ class _Run:
             )
         return state
 
-    def compile_evaluation(self) -> list[Future[Any]]:
-        """Begin to compile it in the background, for a world in JAX."""
-        return self._evaluate.player.compile_ahead(self.params) if self._game.world.in_jax else []
-
-    def compile_replay(self) -> list[Future[Any]]:
-        """Begin to compile it in the background, for a world in JAX."""
-        if self._game.world.in_jax and self._job.replay:
-            with suppress(UsageError):  # a broken scene must not stop the training
-                return self._recorder.player.compile_ahead(self.params)
-        return []
-
     def keep(self, state: TrainState, summary: Summary, seconds: float) -> LogRow:
         """Log a stretch of training, store a checkpoint if one is due, and give the new row."""
         steps, every = int(state.steps), self._settings.eval_every
@@ -178,7 +167,7 @@ class _Run:
         self.must_train = False
         self._save(state)
 
-    def finish(self) -> None:
+    def finish(self, record: Recorder) -> None:
         """Evaluate the team and record its replay, unless that has been done."""
         recipe = self._job.recipe
         if not self._is_evaluated:
@@ -193,7 +182,7 @@ class _Run:
                 whole["stopped_early"] = True
             self._folder.write_result(whole)
         if self._job.replay and not self._has_lost_weights and self._folder.replay() is None:
-            self._recorder(self.params, recipe.seed, self.steps).save(self._job.out)
+            record(self.params, recipe.seed, self.steps).save(self._job.out)
 
     def _save(self, state: TrainState) -> None:
         size = checkpoints.save(
