@@ -24,7 +24,7 @@ WORLD = "predator-prey-toxin"
 METHODS = [method for method in BUILT_IN["method"] if method != "random"]
 SCALED = {
     "default": ["--steps=6e5"],
-    "recurrent": ["--steps=1e5", "--preset=long", "--set=train.precision=float32"],
+    "recurrent": ["--steps=8e4", "--preset=long", "--set=train.precision=float32"],
 }
 
 
@@ -47,7 +47,8 @@ def cores(folder: Path) -> None:
     def speed(job: list[str], allowed: list[int]) -> float:
         os.sched_setaffinity(0, allowed)  # of this thread, and so of the process that it starts
         out = f"--out={tempfile.mkdtemp(dir=folder)}"
-        return timing.heedful("train", WORLD, *job, out, cache=folder).output["steps_per_second"]
+        options = [*job, out, "--set=train.log_every=80000"]  # as often as a whole run pauses
+        return timing.heedful("train", WORLD, *options, cache=folder).output["steps_per_second"]
 
     def at_once(job: list[str], *shares: list[int]) -> float:
         with ThreadPoolExecutor(len(shares)) as threads:
@@ -55,7 +56,7 @@ def cores(folder: Path) -> None:
 
     for name, job in SCALED.items():
         turns = [[every[:1]], [every], [[core] for core in every]]
-        speeds = [[at_once(job, *shares) for shares in turns] for _ in range(5)]
+        speeds = [[at_once(job, *shares) for shares in turns] for _ in range(3)]
         one, whole, apart = map(statistics.median, zip(*speeds, strict=True))
         print(
             f"{name}: {one:,.0f} steps/s on one core, {whole:,.0f} on {len(every)}:",
