@@ -153,12 +153,10 @@ def test_a_run_takes_as_many_cores_as_divide_it_and_have_enough_to_do(monkeypatc
 
 def test_devices_that_jax_already_has_are_used_as_gpus_would_be():
     code = f"""
-import heedful, probes
+import heedful, jax, probes
 from heedful.experiment.build import learner_of
-from heedful.xla import devices
-devices._cores_as_devices = None
 run = heedful.train(probes.Secret, "samp", steps=300, settings={EIGHT}, out="many")
-assert learner_of(run.recipe).devices.count == 4
+assert learner_of(run.recipe).devices.placed(0.0).devices() == set(jax.devices())
 """
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "4", "PYTHONPATH": str(Path(__file__).parent)}
     subprocess.run([sys.executable, "-c", code], env=env, check=True)

@@ -2,7 +2,7 @@
 
 import logging
 from abc import ABC, abstractmethod
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any
 
@@ -96,7 +96,7 @@ class PoolDriver(Driver):
         self._learner, self._stepper = learner, learner.collector.stepper(learner.settings.worlds)
         self._start = compiled(learner.start, SELDOM_RUN)
         self._plan = compiled(self._planned, SELDOM_RUN)
-        self._learn, self._background = unqueued()(compiled(self._learned)), ThreadPoolExecutor(1)
+        self._background = ThreadPoolExecutor(1)
 
     @unqueued()
     def begin(self, params: Params, seed: int, checkpoint: Checkpoint | None) -> TrainState:
@@ -114,13 +114,14 @@ class PoolDriver(Driver):
         step = self._stepper.warm_up(
             jax.device_put(state.params), self._episodes, keys[0], progress
         )
-        self._learning(state, stacked([step] * len(keys), np), 0).result()
+        arguments = self._arguments(state, stacked([step] * len(keys), np), 0)
+        self._learn = compiled(self._learned).lower(*arguments).compile()
 
     def run_until(self, states: list[TrainState], stops: list[int]) -> Results:
         (state,), (stop,), total, settings = states, stops, None, self._learner.settings
         while total is None or (state.steps < stop and not total.non_finite[0]):
             rollout = self.collect(state)
-            learning = self._learning(state, rollout, stop)
+            learning = self._background.submit(self._learn, *self._arguments(state, rollout, stop))
             steps = state.steps + rollout[1].steps.sum(dtype=np.uint32)
             if steps < settings.steps:
                 ahead = state._replace(updates=state.updates + np.uint32(1), steps=steps)
@@ -146,12 +147,8 @@ class PoolDriver(Driver):
             )
             self._steps.append(step)
 
-    def _learning(
-        self, state: TrainState, steps: Any, pause: int
-    ) -> Future[tuple[TrainState, Summary]]:
-        """Begin an update, and do not wait for it."""
-        arguments = state, self._episodes, steps, np.uint32(pause), self._learner.dynamic_settings
-        return self._background.submit(self._learn, *arguments)
+    def _arguments(self, state: TrainState, steps: Any, pause: int) -> tuple[Any, ...]:
+        return state, self._episodes, steps, np.uint32(pause), self._learner.dynamic_settings
 
     def _planned(
         self, seed: Array, updates: Array, steps: Array

@@ -33,9 +33,8 @@ def _including(
     team: Team, part: Part, normaliser: Normaliser, observations: Any, alive: Array
 ) -> Normaliser:
     if part.kind != "vector":
-        stride = (
-            -(-len(alive) * devices.count() * part.size // MOST_VALUES) | 1
-        )  # odd, to meet every world
+        values = len(alive) * devices.count() * part.size
+        stride = -(-values // MOST_VALUES) | 1  # odd, to meet every world
         observations, alive = jax.tree.map(lambda x: x[::stride], (observations, alive))
     readings = part.by_column(part.of(team.encoding.unpacked(observations))).swapaxes(1, 2)
     in_group = np.array(team.encoding.group_of) == part.group
