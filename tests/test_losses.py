@@ -174,6 +174,9 @@ class Central(critics.Critic):
     def values(self, params, inputs, output):
         return jnp.tile(params.critic(output.observation.ravel()), self.team.spec.agents)
 
+    def head(self, params):
+        return params.critic
+
 
 class Windfall(Secret):
     """Everyone is paid the secret, which only agent 0 sees."""

@@ -14,6 +14,7 @@ from probes import (
     Secret,
     Spoils,
     collected,
+    converse,
     learner_of,
     lively,
     team_of,
@@ -313,3 +314,22 @@ def test_nothing_grows_or_compiles_twice_over_2000_updates(tmp_path, caplog):
     assert len(marks) == 50 and compilations[0] > 0
     assert compilations[-1] == compilations[0] and arrays[-1] <= arrays[1]
     assert len(list((tmp_path / "checkpoints").iterdir())) == 2
+
+
+@pytest.mark.parametrize("model", [{"shared": False}, {"critic": "separate"}])
+def test_a_critic_that_does_not_learn_keeps_its_values_as_their_units_move(model):
+    world, seen = Secret(pay=50), np.eye(2, dtype="f")[np.array([[0, 1, 1]])]
+    team = team_of(world, "commnet", **model)
+    learner = learner_of(world, team, learning_rate=0)
+
+    def run(params):
+        before = learner.start(params, np.uint32(0))._replace(updates=np.uint32(500))
+        after = learner.run_until(before, np.uint32(2000), learner.dynamic_settings)[0]
+        values = [s.objective.restore(valued(team, s.params, seen)) for s in (before, after)]
+        policies = [converse(team, s.params, seen).policy.probs for s in (before, after)]
+        return values, policies, after.objective.deviation
+
+    values, policies, unit = compiled(run)(lively(team))
+    assert unit > 5
+    np.testing.assert_allclose(*values, atol=1e-3)
+    np.testing.assert_array_equal(*policies)

@@ -32,12 +32,27 @@ class Critic(ABC):
     ) -> Float[Array, " agents"]:
         """Give each agent's value in one world, in the units of the objective's targets."""
 
+    @abstractmethod
+    def head(self, params: Params) -> Linear:
+        """Find the layer whose last output is the value."""
+
+    def rescaled(self, params: Params, gain: Array, shift: Array) -> Params:
+        """Give the weights with which every value is `gain * value + shift`."""
+        head = self.head(params)
+        weight = jnp.asarray(head.weight).at[..., -1, :].multiply(gain)
+        bias = jnp.asarray(head.bias).at[..., -1].multiply(gain).at[..., -1].add(shift)
+        head = eqx.tree_at(lambda layer: (layer.weight, layer.bias), head, (weight, bias))
+        return eqx.tree_at(self.head, params, head)
+
 
 class SharedCritic(Critic):
     """Takes the spare output of each agent's own network, and so shapes all its layers."""
 
     def values(self, params: Params, inputs: TeamInput, output: TeamOutput) -> Array:
         return output.heads.spare[:, 0]
+
+    def head(self, params: Params) -> Linear:
+        return params.network.heads
 
 
 class ValueNetwork(eqx.Module):
@@ -68,6 +83,9 @@ class SeparateCritic(Critic):
         return self.team.each_by_group(
             value, params.critic, output.observation, agents, output.context
         )
+
+    def head(self, params: Params) -> Linear:
+        return params.critic.head
 
 
 CRITICS: dict[str, type[Critic]] = {"shared": SharedCritic, "separate": SeparateCritic}

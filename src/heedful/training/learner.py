@@ -161,7 +161,12 @@ class Learner:
             self.game, self.settings, transitions, intrinsic, self.progress(state.steps)
         )
         targets, objective = self.objective.targets(state.objective, rollout, paid, state.updates)
-        params, optimiser, terms = self._fit(state, self._sequences(rollout, targets))
+        params = self.objective.carried_over(
+            state.params, state.objective, objective, state.updates
+        )
+        params, optimiser, terms = self._fit(
+            state._replace(params=params), self._sequences(rollout, targets)
+        )
         # Only now, so that the update saw what the rollout saw.
         params = with_statistics(
             team, params, transitions.inputs.observation, transitions.inputs.alive

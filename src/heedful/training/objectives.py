@@ -20,6 +20,8 @@ from heedful.training.critics import Critic, critic_of
 from heedful.training.transitions import Rollout, Transition
 
 Terms = dict[str, Array]
+#: The moments of the returns are a mean over about this many.
+REMEMBERED_UPDATES = 100
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,10 @@ class Objective(ABC):
         Returns:
             A tree of arrays that begin with [time, worlds], for `loss`, and the next state.
         """
+
+    def carried_over(self, params: Params, old: Any, new: Any, updates: Array) -> Params:
+        """Give the weights to fit from, once `targets` has moved its state from `old` to `new`."""
+        return params
 
     @abstractmethod
     def loss(
@@ -127,10 +133,22 @@ class ActorCritic(Objective):
         if settings.normalise:
             both = stacked([Moments.of(wanted, acts), Moments.of(advantages, acts)])
             (means, variances), acted = both.over_devices(acts.sum())
-            rate = jnp.where(acted > 0, jnp.maximum(1 / (updates + 2), 0.01), 0)
+            rate = jnp.where(acted > 0, 1 / jnp.minimum(updates + 2, REMEMBERED_UPDATES), 0)
             state = state.towards(Moments(means[0], variances[0]), rate)
             advantages = Moments(means[1], variances[1]).standardise(advantages)
         return Advantages(advantages, state.standardise(wanted)), state
+
+    def carried_over(self, params: Params, old: Moments, new: Moments, updates: Array) -> Params:
+        """Keep the values as they were, in new units, as in Pop-Art (van Hasselt et al., 2016).
+
+        Returns are built on values. If a wider unit swelled those, it would widen itself again, and
+        without end where the critic learns slowly. A new critic, though, does better to follow.
+        """
+        if not self.settings.normalise:
+            return params
+        is_new = updates + 2 < REMEMBERED_UPDATES
+        gain = jnp.where(is_new, 1, old.deviation / new.deviation)
+        return self.critic.rescaled(params, gain, jnp.where(is_new, 0, new.standardise(old.mean)))
 
     def loss(
         self,
