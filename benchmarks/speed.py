@@ -65,14 +65,15 @@ def cores(folder: Path) -> None:
 
 
 def devices(folder: Path) -> None:
-    """Whether it learns as well on any number of devices, which are simulated."""
+    """Whether a team that must talk learns as well on any number of devices, if simulated."""
+
+    def success(count: int, seed: int) -> float:
+        job = ["traffic-junction", f"--seed={seed}", f"--out={folder}/{count}-{seed}"]
+        return timing.heedful("train", *job, cache=folder).output["metrics"]["success"]
+
     for count in (1, 2, 8):
         with patch.dict(os.environ, JAX_NUM_CPU_DEVICES=str(count), LOKY_MAX_CPU_COUNT="1"):
-            jobs = (
-                ["train", WORLD, f"--seed={s}", f"--out={folder}/{count}-{s}"] for s in range(3)
-            )
-            scores = [timing.heedful(*job, cache=folder).output["score"] for job in jobs]
-        print(f"{count} devices:", *(f"{score:.1f}" for score in scores), flush=True)
+            print(f"{count} devices:", *(f"{success(count, s):.1%}" for s in range(3)), flush=True)
 
 
 def start(folder: Path) -> None:
