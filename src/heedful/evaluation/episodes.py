@@ -133,12 +133,15 @@ class Player:
     def side_by_side(self) -> Iterator[Start]:
         """Give what starts some play, which must have compiled, in a thread for each core.
 
-        Environments outside JAX play one batch at a time, so there it waits until it is wanted.
+        It is played in this thread instead, when it is wanted, if the environments are outside JAX
+        or the thread has settings of its own, as under `with jax.numpy_rank_promotion(...)`.
         """
-        if not self.source.can_fork:
-            yield lambda play: play
-            return
         threads = ThreadPoolExecutor(min(cores(), MOST_THREADS))
+        settings = unqueued()(lambda: dict(jax.config.values))
+        if not self.source.can_fork or threads.submit(settings).result() != settings():
+            threads.shutdown()
+            yield unqueued()
+            return
         try:
             yield lambda play: threads.submit(unqueued()(play)).result
         finally:
