@@ -142,7 +142,7 @@ def test_a_recomputed_rollout_equals_the_one_that_was_played(name):
         def rollout(play, key):
             after, rows, *_ = learner.collector.collect(params, play, rollout_keys(key, 6, 4), 0.0)
             again = recomputed(learner.objective, params, play.team_state, rows)[0]
-            return after, again.log_prob - rows.log_prob
+            return after, learner.objective.log_prob(again) - rows.log_prob
 
         play = learner.start(params, np.uint32(0)).episodes
         return jnp.exp(jax.lax.scan(rollout, play, jax.random.split(make_key(0, 0)))[1])
@@ -158,7 +158,8 @@ def test_a_bfloat16_rollout_is_recomputed_alike():
         play, (_, rows, *_) = collected(learner, params, 4, 16)
 
         def replay(params):
-            return recomputed(learner.objective, params, play.team_state, rows)[0].log_prob
+            again = recomputed(learner.objective, params, play.team_state, rows)[0]
+            return learner.objective.log_prob(again)
 
         replays = products.with_fast_products(replay, "bfloat16")(params), replay(params)
         return [jnp.abs(each - rows.log_prob).mean() for each in replays]
@@ -239,7 +240,7 @@ def test_the_joint_reward_target_marks_pairs_that_were_both_rewarded():
     np.testing.assert_array_equal(target, [[1, 0, 1], [0, 0, 0], [1, 0, 1]])
 
 
-PATIENT = {"train.discount": 0.9, "train.learning_rate": 0.01}
+BY_REWARD = {"method.gradient": False, "train.discount": 0.9, "train.learning_rate": 0.01}
 
 
 @pytest.mark.parametrize(
@@ -254,7 +255,7 @@ PATIENT = {"train.discount": 0.9, "train.learning_rate": 0.01}
         ("tarmac", {}, 3.2, 3.7),
         # A gate or a word is learnt from the sender's reward. A gate left to chance gets 3.25.
         ("ic3net", {"train.team_reward": 1, "model.critic": "separate"}, 3.7, 4),
-        ("symbol", {"train.team_reward": 1, "world.agents": 2} | PATIENT, 3.2, 3.7),
+        ("symbol", {"train.team_reward": 1, "world.agents": 2} | BY_REWARD, 3.2, 3.7),
     ],
 )
 def test_talkers_learn_to_pass_a_secret_and_silent_teams_cannot(method, settings, least, most):

@@ -85,7 +85,13 @@ def test_every_built_in_method_passes_as_a_users_own(name):
 
 @pytest.mark.parametrize(
     ("method", "delay", "shortest"),
-    [(DIAL(), 0, 2), (CommNet(), 2, 3), (Symbol(), 2, 1), (Symbol(manipulation_reward=1), 2, 4)],
+    [
+        (DIAL(), 0, 2),
+        (CommNet(), 2, 3),
+        (Symbol(), 2, 4),
+        (Symbol(gradient=False), 2, 1),
+        (Symbol(gradient=False, manipulation_reward=1), 2, 4),
+    ],
 )
 def test_a_message_must_arrive_within_the_rollout_that_teaches_it(method, delay, shortest):
     assert not problems(method, {"delay": delay}, rollout=shortest)

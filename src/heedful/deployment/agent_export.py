@@ -30,7 +30,8 @@ class AgentExport:
     """The team's own phases, run for one agent. Each takes and gives arrays by name."""
 
     def __init__(self, team: Team, params: Params, mode: Mode):
-        self._team, self._params, self._mode = team, params._replace(critic=None), mode
+        self._team, self._mode = team, mode
+        self._params = params._replace(critic=None, teacher=None)
         #: Runs one agent on the weights that `_own_params` picks for it.
         self._alone = replace(
             team, members=None, model=team.model.model_copy(update={"shared": True})

@@ -7,7 +7,9 @@ import numpy as np
 
 from heedful.limits import UsageError, blaming
 
-JOINT_REWARD = "joint_reward"
+JOINT_REWARD, LEARNED = "joint_reward", "learned"
+#: The targets that need nothing of a world.
+GENERAL_TARGETS = (JOINT_REWARD, LEARNED)
 GIVEN = "given"  # the name under which a time step holds what a user's function gave
 Target = str | list[list[bool]]
 #: Takes the observations, [agents, values], and the state. Gives [receivers, senders].

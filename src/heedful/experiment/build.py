@@ -20,7 +20,7 @@ from heedful.config.registry import BUILT_IN
 from heedful.env.agent_layout import AgentLayout
 from heedful.env.base import Environment, World
 from heedful.env.spec import Spec
-from heedful.env.targets import JOINT_REWARD, is_given, is_matrix
+from heedful.env.targets import GENERAL_TARGETS, LEARNED, is_given, is_matrix
 from heedful.experiment.memory import (
     bytes_needed,
     floats_in_a_minibatch,
@@ -30,7 +30,7 @@ from heedful.experiment.memory import (
 )
 from heedful.limits import UsageError, blaming, unknown
 from heedful.methods import Method
-from heedful.methods.base import overrides, samples_words
+from heedful.methods.base import learns_target, overrides, samples_words
 from heedful.play.game import Game
 from heedful.processes.waiting import waiting_for
 from heedful.team.counterfactual import has_words
@@ -142,10 +142,17 @@ def learner_in(game: Game, recipe: Recipe) -> Learner:
     learner = Learner(game, train)
     if not team.method.learns:
         return learner
-    if team.method.intrinsic_weight and not (has_words(team) and samples_words(team.method)):
+    method = team.method
+    manipulates = method.intrinsic_weight or method.listening_weight
+    if manipulates and not (has_words(team) and samples_words(method)):
         raise UsageError(
-            "A manipulation reward needs discrete words that the agents sample, as symbol's are,"
-            " and no channel.noise."
+            "A manipulation reward or loss needs discrete words that the agents sample, as"
+            " symbol's are, and no channel.noise."
+        )
+    if method.straight_through and not samples_words(method):
+        raise UsageError(
+            f"{recipe.method} has straight_through, which needs words that the agents sample:"
+            " listens_first, choices and a vocabulary."
         )
     if learner.sequences % train.minibatches:
         whole = "train.worlds" if learner.sequence_length > 1 else "train.worlds x train.rollout"
@@ -211,7 +218,12 @@ def _is_from(made: Any, package: str, *classes: str) -> bool:
 
 def _check_fit(game: Game, recipe: Recipe) -> None:
     spec, method, first = game.team.spec, game.team.method, game.world.preview
-    target, targets = method.loss_target, [*first.targets, JOINT_REWARD]
+    target, targets = method.loss_target, [*first.targets, *GENERAL_TARGETS]
+    if learns_target(method) and LEARNED in first.targets:
+        raise UsageError(
+            f"{recipe.world} has a target called {LEARNED}, which is the name of the one that a"
+            " team learns for itself. Give the world's another name."
+        )
     if isinstance(target, str) and not is_given(target) and target not in targets:
         raise unknown(f"target in {recipe.world} called", target, targets)
     if is_matrix(target) and _row_lengths(target) != [spec.agents] * spec.agents:

@@ -13,7 +13,7 @@ import numpy as np
 from heedful.config.parsing import Flat
 from heedful.config.recipe import Recipe
 from heedful.env.arrays import AnyArray, stacked
-from heedful.env.targets import JOINT_REWARD
+from heedful.env.targets import GENERAL_TARGETS
 from heedful.evaluation.episodes import EpisodeSource, Player
 from heedful.experiment import defaults
 from heedful.experiment.build import learner_of
@@ -94,7 +94,7 @@ def _findings(game: Game, recipe: Recipe) -> CheckReport:
     if not ((rewards > 0).sum(-1) > 1).any() and not world.preview.targets:
         notes.append(
             "No two agents had a positive reward at once, so the joint-reward matrix may teach"
-            " samp little. Give it a method.target, or use a method that needs none."
+            " samp little. Set method.target, to learned or a target of your own."
         )
     roles = [layout.role(agent) for agent in range(spec.agents)]
     return {
@@ -105,7 +105,7 @@ def _findings(game: Game, recipe: Recipe) -> CheckReport:
         "observation_spaces": [str(role.observation) for role in roles],
         "action_spaces": [str(role.action) for role in roles],
         "action_masks": world.has_masks,
-        "targets": [*world.preview.targets, JOINT_REWARD],
+        "targets": [*world.preview.targets, *GENERAL_TARGETS],
         "observation_range": _range(samples.least[counted], samples.most[counted]),
         "reward_range": _range(rewards[running], rewards[running]),
         "episode_steps": _mean(running.sum(0)[ended]),

@@ -18,7 +18,11 @@ from heedful.team.step import Team
 #: A value that hardly ever repeats in `SAMPLES` messages carries at least this many bits.
 BITS_OF_A_REAL = 12
 #: Settings that the built-in methods have, and the property through which each takes effect.
-TAKES_EFFECT_BY = {"rounds": "exchanges", "manipulation_reward": "intrinsic_weight"}
+TAKES_EFFECT_BY = {
+    "rounds": "exchanges",
+    "manipulation_reward": "intrinsic_weight",
+    "manipulation_loss": "listening_weight",
+}
 
 
 def problems(team: Team, train: TrainSettings, name: str) -> Iterator[str]:
@@ -53,6 +57,7 @@ def problems(team: Team, train: TrainSettings, name: str) -> Iterator[str]:
             text for said in rounds for text in _miscounted_bits(method, said, name)
         )
         yield from _unread_settings(method, name)
+    learns_by_gradient |= method.straight_through
     if (learns_by_gradient or method.intrinsic_weight) and train.rollout <= team.lag:
         lesson = "gradient" if learns_by_gradient else "manipulation reward"
         yield (

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from pydantic import Field
 
-from heedful.env.targets import Target, TargetFunction
+from heedful.env.targets import LEARNED, Target, TargetFunction
 from heedful.layers import Linear, Vector, tanh
 from heedful.limits import Width
 from heedful.methods.types import Batch, Cues, Heard, Inbox, Message, Sizes, Weights
@@ -46,7 +46,8 @@ class Method:
     def choices(self) -> int:
         """The number of options in a choice that is sampled with each action, or 0 for none.
 
-        A gate or a symbol is such a choice. It is learnt from reward, as an action is.
+        A gate or a symbol is such a choice. It is learnt from reward, as an action is, unless it
+        is a word and `straight_through` is true.
         """
         return 0
 
@@ -61,8 +62,21 @@ class Method:
         return None if self.vocabulary is None else math.log2(len(self.vocabulary))
 
     @property
+    def straight_through(self) -> bool:
+        """Whether its sampled words learn from their listeners' gradient, and not from reward.
+
+        One whole word is still sent. The gradient at that word goes to the sender's chances.
+        """
+        return False
+
+    @property
     def intrinsic_weight(self) -> float:
         """A sender's reward for each nat of attention manipulation. It needs sampled words."""
+        return 0.0
+
+    @property
+    def listening_weight(self) -> float:
+        """A listener's loss for each nat of attention manipulation that it lacks, up to one."""
         return 0.0
 
     @property
@@ -172,6 +186,16 @@ def overrides(method: Method, member: str) -> bool:
 def samples_words(method: Method) -> bool:
     """Whether its messages are words that the agents sample along with their actions."""
     return method.listens_first and method.choices > 0 and method.vocabulary is not None
+
+
+def rewards_choices(method: Method) -> bool:
+    """Whether it has choices that are learnt from reward, as actions are."""
+    return method.choices > 0 and (not method.straight_through or method.intrinsic_weight > 0)
+
+
+def learns_target(method: Method) -> bool:
+    """Whether its `loss` is given a target that the team learns for itself."""
+    return isinstance(method.loss_target, str) and method.loss_target == LEARNED
 
 
 def built_in(method: MethodClass) -> MethodClass:

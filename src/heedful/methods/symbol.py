@@ -16,16 +16,26 @@ from heedful.methods.base import built_in
 @built_in
 @dataclass(frozen=True)
 class Symbol(Method):
-    """Sends one sampled symbol, which is learnt from reward."""
+    """Sends one sampled symbol, which is learnt from its listeners' gradient or from reward."""
 
     symbols: Annotated[int, Field(ge=2, le=256)] = 2
-    manipulation_reward: Weight = 0.0  # for each nat of attention manipulation
+    gradient: bool = True  # false lets nothing but the symbol cross the link, even in training
+    manipulation_reward: Weight = 0.0  # to the speaker, for each nat of attention manipulation
+    manipulation_loss: Weight = 0.0  # on the listener, for each nat that it lacks
 
     listens_first = True
 
     @property
+    def straight_through(self) -> bool:
+        return self.gradient
+
+    @property
     def intrinsic_weight(self) -> float:
         return self.manipulation_reward
+
+    @property
+    def listening_weight(self) -> float:
+        return self.manipulation_loss
 
     @property
     def choices(self) -> int:

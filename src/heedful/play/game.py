@@ -12,7 +12,7 @@ from heedful.env import timestep
 from heedful.env.base import Environment, World
 from heedful.env.targets import GIVEN, JOINT_REWARD, TargetFunction, given_by, is_given
 from heedful.env.timestep import TimeStep
-from heedful.methods.base import overrides
+from heedful.methods.base import learns_target, overrides
 from heedful.team.senders import Links, Senders
 from heedful.team.step import Team
 from heedful.team.types import TeamState
@@ -66,10 +66,15 @@ class Game:
         return timestep.earned(after, episode.now.alive, episode.has_lived)
 
     def target(self, now: TimeStep, after: TimeStep, senders: Senders) -> Links | None:
-        """Say which links deserved attention at `now`, by the method's target or the world's."""
+        """Say which links deserved attention at `now`, by the method's target or the world's.
+
+        A learned target is known only to training, so the world's stands in for it.
+        """
         method = self.team.method
         name: Any = method.loss_target
-        if name is None:
+        if learns_target(method):
+            name = next(iter(now.targets), None)
+        elif name is None:
             name = next(iter(now.targets), JOINT_REWARD if overrides(method, "loss") else None)
         if name is None:
             return None

@@ -49,7 +49,7 @@ def run_from_format_1(old: Json) -> Json:
 
 def run_from_format_2(old: Json) -> Json:
     """Add what a record of format 2 left to be known from the method's name."""
-    new = _with_dense_encoder({key: value for key, value in old.items() if key != "interface"})
+    new = _with_old_defaults({key: value for key, value in old.items() if key != "interface"})
     new["is_silent_control"] = old["method"] == "il"
     if layout := old.get("interface"):
         new["agent_layout"] = layout | {"info_keys": layout.get("cues", [])}
@@ -58,7 +58,7 @@ def run_from_format_2(old: Json) -> Json:
 
 def comparison_from_format_2(old: Json) -> Json:
     """Bring the plan of each row up from format 2."""
-    return old | {"plan": [*map(_with_dense_encoder, old["plan"])]}
+    return old | {"plan": [*map(_with_old_defaults, old["plan"])]}
 
 
 def state_from_format_2(old: dict[str, np.ndarray], wanted: Json) -> dict[str, np.ndarray]:
@@ -119,9 +119,12 @@ def checkpoint_from_format_1(old: dict[str, np.ndarray]) -> dict[str, np.ndarray
     return new
 
 
-def _with_dense_encoder(origin: Json) -> Json:
-    settings = origin["settings"]
-    return origin | {"settings": settings | {"model": settings["model"] | {"encoder": "dense"}}}
+def _with_old_defaults(origin: Json) -> Json:
+    """Write down what had no setting yet, and has another default now."""
+    settings = origin["settings"] | {"model": origin["settings"]["model"] | {"encoder": "dense"}}
+    if origin["method"] == "symbol":
+        settings["method"] = settings["method"] | {"gradient": False}
+    return origin | {"settings": settings}
 
 
 def _flat_place(weight: str) -> list[int]:

@@ -167,3 +167,4 @@ class Params(NamedTuple):
     network: AgentNetwork
     critic: Any  # a critic's own weights, if it has any. Nothing but training reads them.
     normalisers: tuple[Normaliser, ...]  # one for each part of the encoding, with `model.scaling`
+    teacher: Any = None  # of a learned target. Nothing but training reads it.

@@ -23,6 +23,9 @@ from heedful.team.encoding import EncoderFactory, Encoding
 from heedful.team.network import AgentNetwork, Params
 from heedful.team.normalisation import Normaliser
 
+#: Draws some weights for one agent.
+Drawing = Callable[[np.random.Generator], Any]
+
 
 class MessageShape(NamedTuple):
     """What tracing a method shows of its messages."""
@@ -135,9 +138,9 @@ class TeamShape:
         return tuple(key for key in self.layout.info_keys if is_used.get(key, True))
 
     def build(
-        self, seed: int, critic: Callable[[np.random.Generator], Any] | None = None
+        self, seed: int, critic: Drawing = lambda rng: None, teacher: Drawing = lambda rng: None
     ) -> Params:
-        """Draw the first weights. `critic` draws a critic's own, for one agent."""
+        """Draw the first weights. `critic` and `teacher` draw those that only training has."""
         rng = np.random.default_rng(seed)
 
         def one() -> Params:
@@ -147,7 +150,7 @@ class TeamShape:
             rows = 1 if network.trunk.names is None else self.spec.agents
             parts = self.encoding.parts if self.model.scaling else ()
             normalisers = tuple(Normaliser.blank(rows, part.columns) for part in parts)
-            return Params(network, critic(rng) if critic else None, normalisers)
+            return Params(network, critic(rng), normalisers, teacher(rng))
 
         if self.model.shared and self.members is None:
             return one()

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from heedful.methods.base import overrides
+from heedful.methods.base import learns_target, overrides
 from heedful.play.game import EpisodeState, Game
 from heedful.play.stepper import Acted, PlayedStep, Stepper
 from heedful.team.network import Params
@@ -78,7 +78,8 @@ class Collector:
     def _record(self, params: Params, played: PlayedStep) -> tuple[Transition, Tally]:
         game, team, output = self.game, self.game.team, played.output
         before, now, after = played.before, played.before.now, played.after.now
-        earned, has_target = game.earned(before, after), overrides(team.method, "loss")
+        earned = game.earned(before, after)
+        has_target = overrides(team.method, "loss") and not learns_target(team.method)
         # A reward that is not finite is kept whoever gets it, so that the learner finds it.
         is_paid = ~now.done & (before.has_lived & ~after.joined | ~jnp.isfinite(earned))
         assert played.value is not None
@@ -86,7 +87,7 @@ class Collector:
             inputs=team.inputs(now)._replace(observation=team.encoding.packed(now.observation)),
             key=jnp.zeros(()),  # `closed` adds the keys, which NumPy could not stack
             decision=output.decision,
-            log_prob=output.log_prob,
+            log_prob=self.objective.log_prob(output),
             value=played.value,
             reward=jnp.where(is_paid, earned, 0),
             acts=now.acts,

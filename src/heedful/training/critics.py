@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -14,6 +15,7 @@ from heedful.layers import Linear, OutputLayer, Vector
 from heedful.team.network import DenseReader, Params, Trunk
 from heedful.team.step import Team
 from heedful.team.types import TeamInput, TeamOutput
+from heedful.training import learned_target
 
 
 @dataclass(frozen=True)
@@ -97,5 +99,5 @@ def critic_of(team: Team) -> Critic:
 
 
 def initial_params(team: Team, seed: int) -> Params:
-    """Draw all the weights with which a run begins, the critic's included."""
-    return team.build(seed, critic_of(team).build)
+    """Draw all the weights with which a run begins, the critic's and teacher's included."""
+    return team.build(seed, critic_of(team).build, partial(learned_target.teacher_of, team))

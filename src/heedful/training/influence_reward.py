@@ -1,17 +1,17 @@
-"""Attention manipulation over a rollout: for the log, and as an intrinsic reward."""
+"""Attention manipulation over a rollout: for the log, a speaker's reward or a listener's loss."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from heedful.env.arrays import masked_mean
 from heedful.methods import Message
 from heedful.team.counterfactual import Alternatives, count_words, effects
 from heedful.team.network import Params
 from heedful.team.senders import Senders
 from heedful.team.step import Team
 from heedful.team.types import TeamState
-from heedful.training.losses import inputs_of
-from heedful.training.transitions import Transition
+from heedful.training.transitions import Transition, inputs_of
 from heedful.xla import devices
 
 MOST_NATS = 1.0
@@ -21,15 +21,7 @@ def measure(
     team: Team, params: Params, state: TeamState, transitions: Transition
 ) -> tuple[Float[Array, "time worlds agents"], Float[Array, "2"]]:
     """Give each sender's intrinsic reward, and the sum and count of all the manipulation."""
-
-    def recompute(
-        state: TeamState, step: Transition
-    ) -> tuple[TeamState, tuple[TeamState, Message]]:
-        inputs = inputs_of(team, step)
-        after, output = team.step(params, state, inputs, step.key, "train", decision=step.decision)
-        return after, (state, output.talk.packets.message)
-
-    states, said = jax.lax.scan(jax.vmap(recompute), state, transitions)[1]
+    states, said = _replayed(team, params, state, transitions)
     vocabulary = jnp.asarray(team.method.vocabulary)
     counts = devices.summed(count_words(vocabulary, said))
     frequency = counts / jnp.maximum(counts.sum(0, keepdims=True), 1)
@@ -65,3 +57,35 @@ def reward(
     moved = jax.vmap(jax.vmap(Senders.total_by_sender))(senders, jnp.minimum(nats, MOST_NATS))
     pay = moved / max(listeners, 1) * (1 - commonness)
     return jnp.concatenate([pay[lag:], jnp.zeros_like(pay[:lag])])
+
+
+def listening_loss(team: Team, params: Params, state: TeamState, transitions: Transition) -> Array:
+    """Give the weighted mean of what each link's manipulation lacks of `MOST_NATS`.
+
+    It teaches listeners to act on words, and its gradient never crosses the link.
+    """
+    states = jax.lax.stop_gradient(_replayed(team, params, state, transitions)[0])
+    vocabulary = jnp.asarray(team.method.vocabulary)
+    evenly = jnp.full((len(vocabulary), team.spec.agents), 1 / len(vocabulary))
+    alternatives = Alternatives.words(vocabulary, evenly, team.method.exchanges)
+
+    def at(state: TeamState, step: Transition) -> tuple[Array, Array]:
+        inputs = inputs_of(team, step)
+        found = effects(team, params, state, inputs, step.key, "train", alternatives)[0]
+        return found.manipulation, found.raised & step.acts[:, None]
+
+    nats, counted = jax.vmap(jax.vmap(at))(states, transitions)
+    return team.method.listening_weight * masked_mean(jnp.maximum(MOST_NATS - nats, 0), counted)
+
+
+def _replayed(
+    team: Team, params: Params, state: TeamState, transitions: Transition
+) -> tuple[TeamState, Message]:
+    """The team's state before each transition, and the messages that were then delivered."""
+
+    def again(state: TeamState, step: Transition) -> tuple[TeamState, tuple[TeamState, Message]]:
+        inputs = inputs_of(team, step)
+        after, output = team.step(params, state, inputs, step.key, "train", decision=step.decision)
+        return after, (state, output.talk.packets.message)
+
+    return jax.lax.scan(jax.vmap(again), state, transitions)[1]

@@ -7,14 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from heedful.env.arrays import masked_mean
-from heedful.methods.base import overrides
+from heedful.methods.base import learns_target, overrides
 from heedful.team.distributions import Categorical
 from heedful.team.network import Params
-from heedful.team.step import Team
-from heedful.team.types import TeamInput, TeamOutput, TeamState
-from heedful.training import method_losses
+from heedful.team.types import TeamOutput, TeamState
+from heedful.training import influence_reward, learned_target, method_losses, rewards
 from heedful.training.objectives import Objective, Terms
-from heedful.training.transitions import Transition
+from heedful.training.transitions import Transition, inputs_of
 from heedful.xla import hoisting
 
 
@@ -24,12 +23,6 @@ class Sequences(NamedTuple):
     transitions: Transition
     targets: Any  # the objective's
     next_observation: Any  # packed, and only for a method with losses of its own
-
-
-def inputs_of(team: Team, transition: Transition) -> TeamInput:
-    """Give a stored transition's inputs as the team first had them."""
-    inputs = transition.inputs
-    return inputs._replace(observation=team.encoding.unpacked(inputs.observation))
 
 
 def recomputed(
@@ -66,9 +59,14 @@ def loss(
     team, transitions = objective.team, minibatch.transitions
     output, values = recomputed(objective, params, state, transitions)
     total, terms = objective.loss(output, values, transitions, minibatch.targets, progress)
-    others = {}
-    if transitions.target is not None:
-        others["target_loss"] = method_losses.target_loss(team, output, transitions)
+    others, target = {}, transitions.target
+    if learns_target(team.method):
+        target, others["teacher_loss"] = learned_target.taught(team, params, output, transitions)
+    if target is not None:
+        others["target_loss"] = method_losses.target_loss(team, output, transitions.acts, target)
+    if team.method.listening_weight:
+        lacking = influence_reward.listening_loss(team, params, state, transitions)
+        others["listening_loss"] = rewards.fading(objective.settings, progress) * lacking
     if transitions.goal is not None:
         log_probs = Categorical.of(output.heads.goal).log_prob(transitions.goal)
         others["goal_loss"] = -masked_mean(log_probs, transitions.goal >= 0)

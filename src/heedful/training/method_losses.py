@@ -15,6 +15,7 @@ from heedful.runs.findings import LogRow
 from heedful.team import constants
 from heedful.team.channels import Packets
 from heedful.team.network import Params
+from heedful.team.senders import Links
 from heedful.team.step import Team
 from heedful.team.types import TeamOutput
 from heedful.training.transitions import Transition
@@ -23,16 +24,16 @@ from heedful.xla import devices
 #: What a row of the log may hold already.
 TAKEN_NAMES = {
     *LogRow.__annotations__,
-    *("policy_loss", "value_loss", "target_loss", "goal_loss"),
+    *("policy_loss", "value_loss", "goal_loss"),
+    *("target_loss", "teacher_loss", "listening_loss"),
     *("entropy", "approx_kl", "gradient_norm"),
 }
 
 
-def target_loss(team: Team, output: TeamOutput, transitions: Transition) -> Array:
+def target_loss(team: Team, output: TeamOutput, acts: Array, target: Links) -> Array:
     """Average `Method.loss` over the links of receivers that acted, in every round."""
-    assert transitions.target is not None
-    links = output.talk.packets.links & transitions.acts[:, :, None, :, None]
-    target = jnp.broadcast_to(transitions.target[:, :, None], links.shape)
+    links = output.talk.packets.links & acts[:, :, None, :, None]
+    target = jnp.broadcast_to(target[:, :, None], links.shape)
     return masked_mean(link_losses(team.method, output.talk.heard, target), links)
 
 

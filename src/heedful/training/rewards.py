@@ -34,6 +34,9 @@ def with_bonuses(
     if transitions.goal is not None:
         goals = len(game.team.spec.goals)
         bonus += settings.goal_bonus * returns.rarity(transitions.goal, transitions.acts, goals)
-    # Bonuses fade out, so that the world's reward has the last word.
-    fading = jnp.maximum(1 - progress / settings.bonus_until, 0)
-    return shared(game, settings, transitions) + bonus * fading
+    return shared(game, settings, transitions) + bonus * fading(settings, progress)
+
+
+def fading(settings: TrainSettings, progress: Array) -> Array:
+    """Give the share of a bonus that is left. It falls to 0, so the world has the last word."""
+    return jnp.maximum(1 - progress / settings.bonus_until, 0)

@@ -50,6 +50,7 @@ def _params(params: Params) -> dict[str, Any]:
         "goal_layer": network.goal_layer,
         "goal_head": network.goal_head,
         "critic": params.critic,
+        "teacher": params.teacher,
         "scaling": normalisers[0] if len(normalisers) == 1 else normalisers,
     }
 
@@ -134,8 +135,15 @@ def restored_state(checkpoint: Checkpoint, like: TrainState) -> TrainState:
 
 
 def restored_params(checkpoint: Checkpoint, like: Params) -> Params:
-    """Read the weights, in the structure of `like`, which must have a place for every one."""
-    for name in sorted(checkpoint.weights.keys() - set(names_of({WEIGHTS: like}))):
+    """Read the weights, in the structure of `like`, which must have a place for every one.
+
+    A teacher is no part of how the team acts, so it may be dropped, or begin anew.
+    """
+    taught = {name for name in checkpoint.weights if name.startswith(f"{WEIGHTS}.teacher.")}
+    if like.teacher is not None and not taught:
+        acting = restored_params(checkpoint, like._replace(teacher=None))
+        return acting._replace(teacher=like.teacher)
+    for name in sorted(checkpoint.weights.keys() - taught - set(names_of({WEIGHTS: like}))):
         raise UsageError(
             f"The stored team does not fit these settings, which have no place for {name}."
         )

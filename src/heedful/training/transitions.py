@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from heedful.play.game import EpisodeState, Totals
 from heedful.team.senders import Links
+from heedful.team.step import Team
 from heedful.team.types import Decision, TeamInput
 
 
@@ -26,6 +27,12 @@ class Transition(NamedTuple):
     continues: Bool[Array, "... agents"]  # the next transition's value is this agent's
     target: Links | None
     goal: Int[Array, "... agents"] | None
+
+
+def inputs_of(team: Team, transition: Transition) -> TeamInput:
+    """Give a stored transition's inputs as the team first had them."""
+    inputs = transition.inputs
+    return inputs._replace(observation=team.encoding.unpacked(inputs.observation))
 
 
 class Ended(NamedTuple):
