@@ -119,7 +119,7 @@ def replace_bias(teacher, bias):
 
 
 def test_attention_finds_whose_views_go_together():
-    run = heedful.train(Tables, "samp", steps=40_000, settings=LEARNS | LEARNED, **QUIET)
+    run = heedful.train(Tables, "samp", steps=120_000, settings=LEARNS | LEARNED, **QUIET)
     assert run.result["attention"]["precision"] > 0.9  # attending to all gets a third
     assert run.result["attention"]["recall"] > 0.9
 
