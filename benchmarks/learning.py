@@ -14,7 +14,8 @@ import heedful
 from heedful.report.terminal import show_table
 
 PRESSURES = ["signalling", "specialization", "limited_vision", "time_pressure", "collective_goals"]
-POSTER_WORLDS = ["resource-mining", "defend-the-fort"]
+FORT = "defend-the-fort"
+POSTER_WORLDS = ["resource-mining", FORT]
 PPT, THREE_KINDS = "predator-prey-toxin", ["il", "commnet", "samp"]
 FIRST_GRID = {
     "train.learning_rate": [3e-3, 6e-3],
@@ -22,8 +23,33 @@ FIRST_GRID = {
     "train.gae_lambda": [0.5, 0.7],
 }
 SECOND_GRID = {"train.learning_rate": [6e-3, 1e-2], "train.entropy_weight": [0.1, 0.2]}
+NO_GRADIENT, LEARNED = {"method.gradient": False}, {"method.target": "learned"}
+#: What `symbol` gets by default in resource-mining.
+FOR_WORDS = {
+    "train.optimiser": "muon",
+    "train.learning_rate": 8e-3,
+    "train.entropy_weight": 0.05,
+    "train.gae_lambda": 0.85,
+}
+#: For each constant of mining that the poster leaves out, values on both sides of ours.
+MINING_CONSTANTS = {
+    "ore_steps": [3, 30],
+    "basket": [2, 4],
+    "stock_steps": [100, 600],
+    "unit_steps": [60, 400],
+    "joint_reward": [1, 100],
+    "max_steps": [500, 8000],
+}
+LONG_GAMES = {"world.max_steps": 8000}
 
-# Defaults were tuned on seeds from 100 up, and all tables but "tuning" count from 0.
+
+def proposal(weights: dict[str, list[float]]) -> dict[str, Any]:
+    """A search for words in the fort, with no gradient through the channel."""
+    job = {"world": FORT, "methods": ["symbol"], "settings": NO_GRADIENT}
+    return job | {"seeds": [100, 101], "vary": weights}
+
+
+# Searches use seeds from 100 up, and no other table does.
 TABLES: dict[str, list[dict[str, Any]]] = {
     PPT: [{"world": PPT, "seeds": 5}],
     "samp-seeds": [{"world": PPT, "methods": ["samp"], "seeds": 10}],
@@ -41,6 +67,15 @@ TABLES: dict[str, list[dict[str, Any]]] = {
             "vary": {"method.target": ["in_view", "joint_reward"]},
         }
     ],
+    "learned": [
+        {"world": PPT, "methods": ["samp"], "seeds": 5, "settings": LEARNED},
+        {
+            "world": "traffic-junction",
+            "methods": ["samp"],
+            "seeds": 5,
+            "settings": {"world.level": "medium"} | LEARNED,
+        },
+    ],
     "harsher": [
         {"world": PPT, "methods": THREE_KINDS, "settings": settings}
         for settings in ({"world.toxins": 30}, {"world.prey": 10})
@@ -53,10 +88,35 @@ TABLES: dict[str, list[dict[str, Any]]] = {
         for world in POSTER_WORLDS
         for pressure in PRESSURES
     ],
-    "symbols": [
-        {"world": world, "methods": ["symbol"], "vary": {"method.manipulation_reward": [0, 0.1]}}
-        for world in POSTER_WORLDS
+    "constants": [
+        {"world": "resource-mining", "settings": {f"world.{constant}": value}}
+        for constant, values in MINING_CONSTANTS.items()
+        for value in values
     ],
+    "long-games": [
+        {"world": "resource-mining", "seeds": [5, 6, 7], "settings": LONG_GAMES | settings}
+        for settings in (
+            {},
+            {"world.stock_steps": 600},
+            {"world.stock_steps": 600, "train.steps": 15_000_000},
+            {"world.joint_reward": 1},
+            {"world.joint_reward": 1, "world.stock_steps": 600},
+            {"world.joint_reward": 1, "train.steps": 15_000_000},
+        )
+    ],
+    "words": [
+        {"world": FORT, "methods": ["symbol"], "seeds": [*range(10, 20)]},
+        {"world": "resource-mining", "methods": ["symbol"], "seeds": 5},
+        {"world": "switch-riddle", "methods": ["symbol"], "seeds": 5},
+    ],
+    "words-rivals": [{"world": "resource-mining", "seeds": 5, "settings": FOR_WORDS}],
+    "other-ways": [
+        {"world": FORT, "methods": ["symbol"], "settings": NO_GRADIENT},
+        {"world": FORT, "methods": ["dial"], "settings": {"method.bits": 1}},
+        {"world": FORT, "methods": ["commnet"], "settings": {"method.width": 1, "channel.bits": 1}},
+    ],
+    "manipulation-reward": [proposal({"method.manipulation_reward": [0.01, 0.1, 1, 10]})],
+    "manipulation-loss": [proposal({"method.manipulation_loss": [0.003, 0.03, 0.3, 3]})],
     "traffic-junction": [
         {"world": "traffic-junction", "seeds": 5, "settings": {"world.level": level}}
         for level in ("easy", "medium")
