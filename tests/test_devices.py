@@ -173,11 +173,3 @@ def test_a_comparison_spends_its_spare_cores_on_the_runs_that_learn(seeds, share
     recipes = [Recipe.named(Secret, name, 0).resolved(None, {}) for name in ("il", "random")]
     local_pool.train_all([Job(recipe, Path()) for recipe in recipes] * seeds, 1, lambda: None)
     assert found == shares
-
-
-@pytest.mark.parametrize(("kind", "count"), [("uint32", 2), ("int32", 1), ("uint8", 1)])
-def test_the_high_half_of_a_product_is_still_exact(kind, count):
-    limits = np.iinfo(kind)
-    left, right = np.random.default_rng(0).integers(limits.min, limits.max, (2, 64), kind)
-    expected = [int(a) * int(b) >> limits.bits for a, b in zip(left, right, strict=True)]
-    assert devices.Devices(count).compiled(jax.lax.mulhi)(left, right).tolist() == expected

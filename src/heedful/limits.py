@@ -101,7 +101,7 @@ def blaming(what: str) -> Iterator[None]:
     """
     try:
         yield
-    except (UsageError, TrainingError):
+    except UsageError, TrainingError:
         raise
     except Exception as error:
         raise UsageError(f"{what}: {in_one_line(error)}") from error

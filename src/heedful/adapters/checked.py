@@ -157,7 +157,9 @@ class CheckedWorld(World):
     def _typed(self, state: Any) -> Any:
         """Many worlds start with other types than their steps give, which no loop takes."""
         leaves, structure = jax.tree.flatten(state)
-        return jax.tree.unflatten(structure, map(jnp.asarray, leaves, self._trace.dtypes))
+        return jax.tree.unflatten(
+            structure, map(jnp.asarray, leaves, self._trace.dtypes, strict=True)
+        )
 
     def _arrays(self, observation: Any) -> Any:
         """A tuple with a flat observation for each agent is their rows, and not their parts."""

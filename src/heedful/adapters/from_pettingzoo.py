@@ -34,7 +34,7 @@ class Arrays(NamedTuple):
     truncated: np.ndarray  # [environments]
 
     @classmethod
-    def blank(cls, count: int, layout: AgentLayout, has_target: bool) -> "Arrays":
+    def blank(cls, count: int, layout: AgentLayout, has_target: bool) -> Arrays:
         """Give what `count` environments show while they wait."""
         shape = (count, len(layout.agents))
         return cls(
@@ -215,7 +215,7 @@ def _number(reward: Any, agent: Any) -> float:
         return reward
     try:
         return float(np.asarray(reward).item())
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         shown = " ".join(repr(reward).split())
         raise UsageError(f"{agent}'s reward must be one number, not {shown:.60}.") from None
 

@@ -31,7 +31,7 @@ def is_jaxmarl(candidate: Any) -> bool:
         return True
     try:
         inspect.signature(candidate.step).bind("key", "state", "actions")
-    except (AttributeError, TypeError, ValueError):
+    except AttributeError, TypeError, ValueError:
         return False
     return True
 

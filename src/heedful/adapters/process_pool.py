@@ -110,7 +110,7 @@ class PooledWorld(Environment):
                 " one process to the next. Was it made from a set? Give it a fixed order."
             )
 
-    def vectorised(self, size: int, restarts: bool = False, renders: bool = False) -> "EnvPool":
+    def vectorised(self, size: int, restarts: bool = False, renders: bool = False) -> EnvPool:
         count = min(size, loky.cpu_count())
         self._start(count)  # first, so that they start up while one surveys
         code, layout = self._code(renders and self._renders), self._surveyed[0]

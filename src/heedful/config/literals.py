@@ -98,7 +98,7 @@ def same(first: Any, second: Any) -> bool:
     if type(first) is not type(second):
         return False
     if isinstance(first, (list, tuple)):
-        return len(first) == len(second) and all(map(same, first, second))
+        return len(first) == len(second) and all(map(same, first, second, strict=True))
     if isinstance(first, dict):
         return same([*first.items()], [*second.items()])
     return bool(first == second)
@@ -132,7 +132,7 @@ def to_json(value: Any) -> Any:
     try:
         if same(json.loads(json.dumps(value, allow_nan=False)), value) and not _is_tagged(value):
             return value
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         pass
     return {TAG: repr(value)}
 

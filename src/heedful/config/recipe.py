@@ -42,7 +42,7 @@ class Recipe:
     given: tuple[str, ...] = ()  # the settings that the user chose; the rest are defaults
 
     @classmethod
-    def named(cls, world: str | Factory, method: str | Factory | None, seed: int) -> "Recipe":
+    def named(cls, world: str | Factory, method: str | Factory | None, seed: int) -> Recipe:
         """Make a recipe whose settings are still to be resolved."""
         world_name = registry.name_of("world", world)
         method = method or WorldDefaults(world_name).method
@@ -57,7 +57,7 @@ class Recipe:
         given: Flat,
         facts: Flat | None = None,
         inherited: Flat | None = None,
-    ) -> "Recipe":
+    ) -> Recipe:
         """Fill in every setting.
 
         Later wins: the world's defaults for these `facts`, the preset, `inherited`, then `given`.
@@ -77,14 +77,14 @@ class Recipe:
         settings, preset = Settings.model_validate(sections), preset and preset.lower()
         return replace(self.with_code(given), settings=settings, preset=preset, given=tuple(given))
 
-    def with_code(self, given: Flat) -> "Recipe":
+    def with_code(self, given: Flat) -> Recipe:
         """Allow it to run the target function and the encoder that `given` names, if any."""
         code = {
             kind: given[key] for key, kind in CODE_SETTINGS.items() if _names_code(given.get(key))
         }
         return replace(self, allowed=self.allowed | code)
 
-    def changed(self, given: Flat, is_chosen: bool = True) -> "Recipe":
+    def changed(self, given: Flat, is_chosen: bool = True) -> Recipe:
         """Give it some other settings, which the user chose or else heedful did."""
         sections = self.settings.model_dump()
         for section in {key.partition(".")[0] for key in given}:
@@ -93,7 +93,7 @@ class Recipe:
         chosen = tuple(dict.fromkeys([*self.given, *given])) if is_chosen else self.given
         return replace(self, settings=Settings.model_validate(sections), given=chosen)
 
-    def holding(self, stored: Flat) -> "Recipe":
+    def holding(self, stored: Flat) -> Recipe:
         """Give it the settings that an earlier run stored, exactly as they were."""
         flat = self.flat() | stored
         sections = {section: _section(flat, section) for section in SECTIONS}

@@ -67,7 +67,7 @@ class Name(NamedTuple):
     arguments: str  # with their brackets
 
     @classmethod
-    def of(cls, name: str) -> "Name":
+    def of(cls, name: str) -> Name:
         """Split a name into its parts."""
         found = re.fullmatch(r"(.*?):([\w.<>-]*)(\(.*\))?", name, re.DOTALL)
         return cls(*found.groups("")) if found else cls("", name, "")

@@ -200,7 +200,7 @@ def _hints(factory: Any) -> dict[str, Any]:
         factory = factory.__init__  # type: ignore[misc]
     try:
         return get_type_hints(factory, include_extras=True)
-    except (NameError, TypeError, AttributeError):  # names imported only for a type checker
+    except NameError, TypeError, AttributeError:  # names imported only for a type checker
         return {}
 
 

@@ -143,7 +143,7 @@ class Policy:
                 raise _lacks(key, agent)
             try:
                 values[slot] = np.reshape(value, shape)
-            except (TypeError, ValueError):
+            except TypeError, ValueError:
                 wanted = f"{shape[0]} values" if shape else "one value"
                 raise UsageError(f"{agent}'s {key!r} must be {wanted}.") from None
         if key == "position" and not np.isfinite(values).all():

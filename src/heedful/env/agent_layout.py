@@ -71,7 +71,7 @@ class AgentLayout:
     is_exact: bool = False
 
     @classmethod
-    def of(cls, env: Any, agents: Sequence[Any]) -> "AgentLayout":
+    def of(cls, env: Any, agents: Sequence[Any]) -> AgentLayout:
         """Read the spaces that a PettingZoo or JaxMARL environment declares for `agents`."""
         if not 1 <= len(agents) <= MAX_AGENTS:
             raise UsageError(f"A world has from 1 to {MAX_AGENTS:,} agents, not {len(agents):,}.")
@@ -139,7 +139,7 @@ class AgentLayout:
                 row[index] = origin
         return matrix
 
-    def with_origins(self, origins: Origins) -> "AgentLayout":
+    def with_origins(self, origins: Origins) -> AgentLayout:
         """Give the layout these origins, or as many of them as its structure allows.
 
         An encoder treats the rows of a set, or the pixels of a picture, alike. So they get one
@@ -160,7 +160,7 @@ class AgentLayout:
             kept.append(tuple((int(i), float(origin[i])) for i in np.flatnonzero(origin)))
         return replace(self, origins=tuple(kept) if any(kept) else ())
 
-    def origins_for(self, other: "AgentLayout") -> Origins:
+    def origins_for(self, other: AgentLayout) -> Origins:
         """Carry its origins over to the same world made again. A new agent takes its like's."""
         if not self.origins or other.observation_size != self.observation_size:
             return ()

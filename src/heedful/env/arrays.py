@@ -1,17 +1,16 @@
 """Random keys, and small tools for trees of arrays."""
 
 from collections.abc import Iterable
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, PRNGKeyArray
 
-Tree = TypeVar("Tree")
-AnyArray: TypeAlias = Any  # JAX's inside compiled code, NumPy's outside it
+type AnyArray = Any  # JAX's inside compiled code, NumPy's outside it
 
 
-def select(condition: Bool[Array, "..."], chosen: Tree, other: Tree) -> Tree:
+def select[Tree](condition: Bool[Array, "..."], chosen: Tree, other: Tree) -> Tree:
     """Apply `jnp.where` to two trees, with the condition on their leading axes."""
 
     def where(a: Array, b: Array) -> Array:
@@ -20,7 +19,7 @@ def select(condition: Bool[Array, "..."], chosen: Tree, other: Tree) -> Tree:
     return jax.tree.map(where, chosen, other)
 
 
-def stacked(trees: Iterable[Tree], xp: Any = jnp) -> Tree:
+def stacked[Tree](trees: Iterable[Tree], xp: Any = jnp) -> Tree:
     """Join trees of one structure along a new first axis, with NumPy or `jax.numpy`."""
     return jax.tree.map(lambda *each: xp.stack(each), *trees)
 

@@ -31,7 +31,7 @@ class Space:
     order: tuple[str | int, ...] = ()
 
     @classmethod
-    def of_arrays(cls, arrays: Any) -> "Space":
+    def of_arrays(cls, arrays: Any) -> Space:
         """Read the space off an observation with an axis of agents: an array, dict or tuple.
 
         Every type but bytes is taken as float32, which is how a network gets it.
@@ -44,7 +44,7 @@ class Space:
         return cls("real", arrays.shape[1:], "uint8" if arrays.dtype == np.uint8 else "float32")
 
     @classmethod
-    def of(cls, space: Any, is_action: bool) -> "Space":
+    def of(cls, space: Any, is_action: bool) -> Space:
         """Read a space of Gymnasium's or of JaxMARL's, whose classes have the same names."""
         names = {base.__name__ for base in type(space).__mro__}
         if names & {"Dict", "dict", "Tuple"}:
@@ -139,7 +139,7 @@ class Space:
             raise UsageError(f"it is a dict, but the declared shape is {self.shape}")
         try:
             array = xp.asarray(value)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             array = None
         if array is None or array.dtype.kind in "OUS":
             raise UsageError(f"it is {value!r:.60}, and not an array of numbers")
@@ -231,7 +231,7 @@ def _sides(shape: tuple[int, ...]) -> list[int]:
 def _part(value: Any, key: str | int) -> Any:
     try:
         return value[key]
-    except (KeyError, IndexError, TypeError):
+    except KeyError, IndexError, TypeError:
         raise UsageError(f"it lacks the declared part {key!r}") from None
 
 

@@ -27,7 +27,7 @@ class MessageBank(NamedTuple):
     episode_steps: float  # the donors' mean
 
     @classmethod
-    def record(cls, player: AuditPlayer, params: Params, most_steps: int) -> "MessageBank":
+    def record(cls, player: AuditPlayer, params: Params, most_steps: int) -> MessageBank:
         """Play one batch of donor episodes, for as many steps as fit in memory."""
         silence = player.untouched.messages
         values = silence.payload.size + (0 if silence.to is None else silence.to.size)

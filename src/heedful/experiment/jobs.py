@@ -21,7 +21,7 @@ class Parent(NamedTuple):
     steps: int | None  # with those of its own parents, if they are known
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Parent | None":
+    def of(cls, recipe: Recipe) -> Parent | None:
         """Read a recipe's parent. None if it has none, or if it is gone, as it may be later."""
         folder = parent_folder(recipe)
         checkpoint = checkpoints.newest(folder.checkpoints) if folder else None

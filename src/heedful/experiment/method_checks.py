@@ -52,7 +52,7 @@ def problems(team: Team, train: TrainSettings, name: str) -> Iterator[str]:
                 " cues.training, send and receive must not round, threshold or stop it, unless"
                 " one of the method's own losses teaches the speaker."
             )
-        rounds = map(Message, trial.deployed.payload, trial.deployed.sent)
+        rounds = map(Message, trial.deployed.payload, trial.deployed.sent, strict=True)
         yield from dict.fromkeys(
             text for said in rounds for text in _miscounted_bits(method, said, name)
         )

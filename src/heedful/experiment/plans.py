@@ -54,7 +54,7 @@ class Plan:
         vary: dict[str, Sequence[Any]],
         hardware: str | None = None,
         on_progress: Callable[[int, int], None] = lambda done, total: None,
-    ) -> "Plan":
+    ) -> Plan:
         """Resolve a row for each method and each choice of the varied settings that it heeds.
 
         `hardware` is as for `defaults.resolved`. `on_progress` gets the rows planned, and all.

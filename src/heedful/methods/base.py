@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Annotated, ClassVar, TypeVar
+from typing import Annotated, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,7 +15,6 @@ from heedful.limits import Width
 from heedful.methods.types import Batch, Cues, Heard, Inbox, Message, Sizes, Weights
 
 Rounds = Annotated[int, Field(ge=1, le=8)]
-MethodClass = TypeVar("MethodClass", bound=type)
 _BUILT_IN: set[type] = set()
 
 
@@ -198,7 +197,7 @@ def learns_target(method: Method) -> bool:
     return isinstance(method.loss_target, str) and method.loss_target == LEARNED
 
 
-def built_in(method: MethodClass) -> MethodClass:
+def built_in[MethodClass: type](method: MethodClass) -> MethodClass:
     """Mark one of heedful's own methods, which its tests show to read only what arrives.
 
     Such a method is spared the vetting, and the masked copy of its inbox. A subclass is not.

@@ -59,7 +59,7 @@ class Worker:
             reply = pickle.load(self._process.stdout)
         except UsageError:  # from an alarm, and a ValueError like a closed pipe's
             raise
-        except (EOFError, OSError, ValueError, pickle.UnpicklingError):
+        except EOFError, OSError, ValueError, pickle.UnpicklingError:
             raise self._death_error() from None
         self._is_busy = False
         if isinstance(reply, Exception):

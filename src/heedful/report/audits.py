@@ -27,6 +27,6 @@ def stored(run: RunFolder) -> StoredAudit | None:
             return None
         # Worded anew, so that an earlier release's text agrees with the charts drawn now.
         return StoredAudit(audit, verdict.sentences(audit), stages.of_audit(run, audit))
-    except (UsageError, OSError, LookupError, TypeError, ValueError):  # shapes are not validated
+    except UsageError, OSError, LookupError, TypeError, ValueError:  # shapes are not validated
         log.warning("%s is damaged, and is left out. Audit the run again.", run.audit_file)
         return None

@@ -1,14 +1,11 @@
 """The team's part of an audit, whose lists and matrices also cover agents outside the team."""
 
 from collections.abc import Sequence
-from typing import TypeVar
 
 import numpy as np
 
 from heedful.runs.findings import Audit, Matrix
 from heedful.runs.threshold import threshold
-
-Entry = TypeVar("Entry")
 
 
 def members(audit: Audit) -> list[str]:
@@ -16,7 +13,7 @@ def members(audit: Audit) -> list[str]:
     return of_members(audit, audit["agents"])
 
 
-def of_members(audit: Audit, each: Sequence[Entry]) -> list[Entry]:
+def of_members[Entry](audit: Audit, each: Sequence[Entry]) -> list[Entry]:
     """Pick the team's entries from a list that has one for every agent."""
     team = set(audit["team"])
     return [entry for name, entry in zip(audit["agents"], each, strict=True) if name in team]

@@ -47,7 +47,7 @@ def gaps(values: Iterable[float | None]) -> list[float]:
 
 def numbers(values: Sequence[float | None]) -> list[str]:
     """Format values that are read side by side, with the digits that tell them apart."""
-    return list(map(number, values, gaps(values)))
+    return list(map(number, values, gaps(values), strict=True))
 
 
 def width(ends: Sequence[float] | None) -> float:

@@ -27,7 +27,7 @@ class Chart(NamedTuple):
 
     name: str  # of its file, without a suffix
     title: str
-    figure: "Figure"
+    figure: Figure
     is_summary: bool = False  # whether a comparison also keeps it as a PNG beside its table
 
 

@@ -51,11 +51,14 @@ def grid(table: ComparisonTable) -> list[list[str]]:
     """Format a table as cells of text: first the header, and then a list for each row."""
     rows, means = table["rows"], [scores.shown(row["score"], row) for row in table["rows"]]
     cis = list(map(_shown_interval, rows))
-    precisions = list(map(min, gaps(means), map(width, cis)))
-    cells = {"method": list(map(label, rows)), "score": list(map(number, means, precisions))}
+    precisions = list(map(min, gaps(means), map(width, cis), strict=True))
+    cells = {
+        "method": list(map(label, rows)),
+        "score": list(map(number, means, precisions, strict=True)),
+    }
     if len(table["seeds"]) > 1:
-        cells["95% interval"] = list(map(interval, cis, precisions))
-        cells["each seed"] = list(map(_each_seed, rows, precisions))
+        cells["95% interval"] = list(map(interval, cis, precisions, strict=True))
+        cells["each seed"] = list(map(_each_seed, rows, precisions, strict=True))
     else:
         cells["sd"] = [number(scores.shown(row["score_std"], row)) for row in rows]
         cells["episodes"] = [f"{row['episodes']:,}" if row["episodes"] else "-" for row in rows]

@@ -99,7 +99,7 @@ def newest(folder: Path) -> Checkpoint | None:
                 return Checkpoint(
                     arrays if "format" in arrays else checkpoint_from_format_1(arrays)
                 )
-        except (SafetensorError, FileNotFoundError, KeyError):
+        except SafetensorError, FileNotFoundError, KeyError:
             pass
         log.warning("%s is damaged, so it is passed over.", path)
     return None

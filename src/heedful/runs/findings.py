@@ -5,10 +5,9 @@ number that is not finite is null in JSON. Nothing here loads JAX.
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any, NotRequired, TypeGuard
+from typing import Annotated, Any, NotRequired, TypedDict, TypeGuard
 
 from pydantic import SkipValidation
-from typing_extensions import TypedDict  # pydantic refuses typing's own before Python 3.12
 
 #: The low and high ends of a 95% interval, or None if there were too few samples.
 Interval = list[float] | None

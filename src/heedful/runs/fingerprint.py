@@ -37,12 +37,12 @@ class Fingerprint(BaseModel):
     parent: str | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "Fingerprint":
+    def of(cls, recipe: Recipe) -> Fingerprint:
         """Digest the code alone. Do so before anything is made, which may change its variables."""
         return cls.of_each([recipe])[0]
 
     @classmethod
-    def of_each(cls, recipes: Sequence[Recipe]) -> list["Fingerprint"]:
+    def of_each(cls, recipes: Sequence[Recipe]) -> list[Fingerprint]:
         """As `of`, but code that they share is read once."""
         known: dict[tuple[int, ...], Fingerprint] = {}
         keys = [tuple(map(id, recipe.allowed.values())) for recipe in recipes]
@@ -52,11 +52,11 @@ class Fingerprint(BaseModel):
                 known[key] = cls(libraries=libraries(), code=code)
         return [known[key] for key in keys]
 
-    def of_kinds(self, kinds: Collection[str]) -> "Fingerprint":
+    def of_kinds(self, kinds: Collection[str]) -> Fingerprint:
         """Keep only the code of these kinds, such as "world"."""
         return self.model_copy(update={"code": {k: v for k, v in self.code.items() if k in kinds}})
 
-    def completed(self, recipe: Recipe, parent: str | None = None) -> "Fingerprint":
+    def completed(self, recipe: Recipe, parent: str | None = None) -> Fingerprint:
         """Add the files that a resolved recipe names, and the digest of its parent's weights."""
         named = {k: v for k, v in recipe.flat().items() if k.startswith(("world.", "method."))}
         files = {}
@@ -66,7 +66,7 @@ class Fingerprint(BaseModel):
                     files[key] = _digest_of_files([file])
         return self.model_copy(update={"files": files, "parent": parent})
 
-    def changes(self, other: "Fingerprint", kinds: Iterable[str] | None = None) -> list[str]:
+    def changes(self, other: Fingerprint, kinds: Iterable[str] | None = None) -> list[str]:
         """Name what differs in the user's code, files and parent, as far as both know.
 
         With `kinds`, such as ["world"], only what belongs to those.

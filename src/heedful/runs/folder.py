@@ -186,7 +186,7 @@ def _read(file: Path, kind: type = dict) -> dict[str, Any] | None:
     """Read a JSON object of some kind. A damaged one counts as absent, so it is made again."""
     try:
         _validate(kind, content := read_json(file))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         return None
     except ValueError:
         _warn_once(f"{file} is damaged, so it is passed over. Its command makes it again.")

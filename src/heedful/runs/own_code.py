@@ -258,7 +258,7 @@ def _closed_over(function: Any) -> list[Any]:
 def _parsed(file: Path) -> ast.AST:
     try:
         return ast.parse(file.read_bytes())
-    except (OSError, SyntaxError, ValueError):
+    except OSError, SyntaxError, ValueError:
         return ast.Constant(None)
 
 

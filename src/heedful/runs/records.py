@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError, field_validator
 
@@ -14,8 +14,6 @@ from heedful.limits import UsageError
 from heedful.runs.files import read_json
 from heedful.runs.fingerprint import Fingerprint
 from heedful.runs.migrations import FORMAT, Migration
-
-Stored = TypeVar("Stored", bound=BaseModel)
 
 
 class Origin(BaseModel):
@@ -30,7 +28,7 @@ class Origin(BaseModel):
     fingerprint: Fingerprint | None = None
 
     @classmethod
-    def of(cls, recipe: Recipe, fingerprint: Fingerprint | None) -> "Origin":
+    def of(cls, recipe: Recipe, fingerprint: Fingerprint | None) -> Origin:
         """Take down a recipe and its fingerprint."""
         fields = {name: getattr(recipe, name) for name in cls.model_fields if hasattr(recipe, name)}
         return cls(**fields, fingerprint=fingerprint)
@@ -89,7 +87,9 @@ class ComparisonRecord(BaseModel):
     plan: list[Origin]  # for each row
 
 
-def read(file: Path, kind: type[Stored], migrations: Sequence[Migration]) -> Stored:
+def read[Stored: BaseModel](
+    file: Path, kind: type[Stored], migrations: Sequence[Migration]
+) -> Stored:
     """Read a record of any format, through the `migrations` from its own to the present one."""
     content = read_json(file)
     stated = content.get("format") if isinstance(content, dict) else None

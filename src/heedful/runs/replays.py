@@ -47,7 +47,7 @@ class Replay:
     arrays: dict[str, np.ndarray]
 
     @classmethod
-    def of(cls, run: Path) -> "Replay | None":
+    def of(cls, run: Path) -> Replay | None:
         """Read the replay in a run's folder. It is None if absent or damaged."""
         try:
             arrays = safetensors.numpy.load((run / FILE).read_bytes())
@@ -55,7 +55,7 @@ class Replay:
             if checksum is not None and checksum.tobytes() != _checksum(arrays):
                 return None
             about = json.loads(arrays.pop("about").tobytes())
-        except (SafetensorError, FileNotFoundError, KeyError, ValueError):
+        except SafetensorError, FileNotFoundError, KeyError, ValueError:
             return None
         # Release 0.1.0 wrote no checksum, so all that can be asked of its files is every part.
         has_checksum = checksum is not None

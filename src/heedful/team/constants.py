@@ -11,7 +11,6 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from heedful.env.arrays import Tree
 from heedful.limits import UsageError
 
 
@@ -23,7 +22,7 @@ class Constant:
     value: Any
 
 
-def wrapped(tree: Tree) -> Tree:
+def wrapped[Tree](tree: Tree) -> Tree:
     """Leave only the arrays that can be trained as a tree's leaves."""
 
     def has_state(node: Any) -> bool:
@@ -46,12 +45,12 @@ def wrapped(tree: Tree) -> Tree:
     return jax.tree.map(wrap, outer, is_leaf=has_state)
 
 
-def like(first: Tree, tree: Tree) -> Tree:
+def like[Tree](first: Tree, tree: Tree) -> Tree:
     """Give a wrapped tree the constants of the `first` one built, and so its structure."""
     return jax.tree.unflatten(jax.tree.structure(first), jax.tree.leaves(tree))
 
 
-def unwrapped(tree: Tree) -> Tree:
+def unwrapped[Tree](tree: Tree) -> Tree:
     """Undo `wrapped`."""
     return jax.tree.map(
         lambda leaf: leaf.value if isinstance(leaf, Constant) else leaf,

@@ -28,7 +28,7 @@ class Alternatives(NamedTuple):
     frequency: Float[AnyArray, "alternatives senders"]
 
     @classmethod
-    def words(cls, vocabulary: AnyArray, frequency: AnyArray, rounds: int) -> "Alternatives":
+    def words(cls, vocabulary: AnyArray, frequency: AnyArray, rounds: int) -> Alternatives:
         """Make every word of a vocabulary an alternative, for every sender and round."""
         shape = (len(vocabulary), rounds, frequency.shape[1])
         payload = jnp.broadcast_to(vocabulary[:, None, None], (*shape, vocabulary.shape[1]))

@@ -28,7 +28,7 @@ class Categorical(NamedTuple):
     log_probs: Float[Array, "... options"]
 
     @classmethod
-    def of(cls, logits: Array, legal: Bool[Array, "... options"] | None = None) -> "Categorical":
+    def of(cls, logits: Array, legal: Bool[Array, "... options"] | None = None) -> Categorical:
         """Make one from a network's outputs, with no chance for an option that is not `legal`."""
         return cls(
             jax.nn.log_softmax(logits if legal is None else jnp.where(legal, logits, ILLEGAL))
@@ -66,7 +66,7 @@ class Categorical(NamedTuple):
         """Give the entropy, in nats."""
         return -_total(self.probs * self.log_probs)
 
-    def kl(self, other: "Categorical") -> Float[Array, "..."]:
+    def kl(self, other: Categorical) -> Float[Array, "..."]:
         """Give KL(self || other), in nats."""
         own, others = (jnp.maximum(side.log_probs, SMALLEST_LOG_PROB) for side in (self, other))
         return (self.probs * (own - others)).sum(-1)
@@ -85,7 +85,7 @@ class Compound(NamedTuple):
     used: Bool[Array, "... controls"]
 
     @classmethod
-    def of(cls, outputs: Array, legal: Array | None, picks: int, options: int) -> "Compound":
+    def of(cls, outputs: Array, legal: Array | None, picks: int, options: int) -> Compound:
         """Make one from a network's outputs: the picks' logits, then means, then spreads."""
         count = picks * options
         mean, spread = jnp.split(outputs[..., count:], 2, axis=-1)
@@ -129,7 +129,7 @@ class Compound(NamedTuple):
         gaussian = self.log_deviation + math.log(2 * math.pi * math.e) / 2
         return self._total(self.picks.entropy() if self.picks else None, gaussian)
 
-    def kl(self, other: "Compound") -> Float[Array, "..."]:
+    def kl(self, other: Compound) -> Float[Array, "..."]:
         """Give KL(self || other), in nats."""
         narrowing = self.log_deviation - other.log_deviation
         shift = (self.mean - other.mean) * jnp.exp(-other.log_deviation)

@@ -58,7 +58,7 @@ class Encoding:
         width: int,
         factory: EncoderFactory | None = None,
         attributes: int = 0,
-    ) -> "Encoding":
+    ) -> Encoding:
         """Apply the setting `model.encoder`, whose code is `factory` if it names any."""
         each = [layout.role(agent).observation for agent in range(len(layout.agents))]
         encoder = encoder or default_encoder(each)

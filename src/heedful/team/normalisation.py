@@ -33,19 +33,19 @@ class Moments(NamedTuple):
     variance: AnyArray
 
     @classmethod
-    def of(cls, values: Array, mask: Array, axis: Any = None) -> "Moments":
+    def of(cls, values: Array, mask: Array, axis: Any = None) -> Moments:
         """Measure the values where `mask` is true: all together or, with `axis=0`, by column."""
         mean = masked_mean(values, mask, axis)
         apart = values - jnp.broadcast_to(mean, values.shape)
         return cls(mean, masked_mean(jnp.square(apart), mask, axis))
 
-    def over_devices(self, count: Array) -> tuple["Moments", Array]:
+    def over_devices(self, count: Array) -> tuple[Moments, Array]:
         """Pool moments of `count` values over the devices that share a run, and count them all."""
         (moments, total), *others = devices.from_each((self, count))
         for other, more in others:
             # With nothing so far, the first mean is arbitrary, and adding to it could round.
             pooled = moments.towards(other, more / jnp.maximum(total + more, 1))
-            moments = Moments._make(map(partial(jnp.where, total > 0), pooled, other))
+            moments = Moments._make(map(partial(jnp.where, total > 0), pooled, other, strict=True))
             total += more
         return moments, total
 
@@ -54,7 +54,7 @@ class Moments(NamedTuple):
         """The standard deviation, kept far enough from 0 to divide by."""
         return jnp.sqrt(self.variance) + 1e-4 * jnp.abs(self.mean) + 1e-8
 
-    def towards(self, other: "Moments", rate: Array) -> "Moments":
+    def towards(self, other: Moments, rate: Array) -> Moments:
         """Give the moments of a mixture in which `other` has the share `rate`."""
         shift = other.mean - self.mean
         variance = (1 - rate) * (self.variance + rate * shift**2) + rate * other.variance
@@ -76,7 +76,7 @@ class Normaliser(NamedTuple):
     count: Float[AnyArray, "rows 1"]
 
     @classmethod
-    def blank(cls, rows: int, columns: int) -> "Normaliser":
+    def blank(cls, rows: int, columns: int) -> Normaliser:
         """Make one that has seen nothing."""
         mean, variance = np.zeros((2, rows, columns), np.float32)
         return cls(Moments(mean, variance), np.zeros((rows, 1), np.float32))
@@ -104,7 +104,7 @@ class Normaliser(NamedTuple):
         readings: Float[Array, "... agents columns"],
         is_counted: Bool[Array, "... agents"],
         may_be_wild: bool = True,
-    ) -> "Normaliser":
+    ) -> Normaliser:
         """Add readings to a whole team's statistics, which may have an axis of agents first."""
         seen = readings.reshape(-1, *self.moments.mean.shape)
         counted = is_counted.reshape(-1, *self.count.shape)

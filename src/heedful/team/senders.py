@@ -25,7 +25,7 @@ class Senders(NamedTuple):
     offsets: Float[AnyArray, "... receivers places dimensions"] | None = None
 
     @classmethod
-    def of(cls, listed: Int[Array, "receivers places"] | None) -> "Senders":
+    def of(cls, listed: Int[Array, "receivers places"] | None) -> Senders:
         """Read a world's lists, in which any number that is no agent's index is an empty place."""
         if listed is None:
             return cls()

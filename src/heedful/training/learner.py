@@ -91,7 +91,7 @@ class Learner:
         floats = {name: value for name, value in self.settings if isinstance(value, float)}
         return jax.tree.map(np.float32, floats | {"steps": self.settings.steps})
 
-    def with_settings(self, dynamic_settings: dict[str, Any]) -> "Learner":
+    def with_settings(self, dynamic_settings: dict[str, Any]) -> Learner:
         """Give the same learner with those settings, which may be traced."""
         return replace(self, settings=self.settings.model_copy(update=dynamic_settings))
 

@@ -11,7 +11,6 @@ import jax
 import numpy as np
 import optax
 
-from heedful.env.arrays import Tree
 from heedful.limits import UsageError
 from heedful.play.game import EpisodeState
 from heedful.runs import migrations
@@ -160,9 +159,11 @@ def _by_name(tree: Any) -> dict[str, Any]:
     return dict(zip(names_of(tree), jax.tree.leaves(tree), strict=True))
 
 
-def _restored(checkpoint: Checkpoint, like: Tree) -> Tree:
+def _restored[Tree](checkpoint: Checkpoint, like: Tree) -> Tree:
     leaves, structure = jax.tree.flatten(like)
-    return jax.tree.unflatten(structure, list(map(checkpoint.array, names_of(like), leaves)))
+    return jax.tree.unflatten(
+        structure, list(map(checkpoint.array, names_of(like), leaves, strict=True))
+    )
 
 
 def _with_moments(state: TrainState, like: TrainState, change: Callable[[Any], Any]) -> TrainState:

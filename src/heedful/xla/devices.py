@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,11 @@ import loky
 import numpy as np
 import psutil
 from jax.flatten_util import ravel_pytree
-from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 
 from heedful.xla.options import ONE_THREAD, compiled, on_cpu
 
-Tree = TypeVar("Tree")
 AXIS = "heedful_devices"
 
 
@@ -47,7 +45,7 @@ class Devices:
 
     count: int = 1
 
-    def placed(self, tree: Tree) -> Tree:
+    def placed[Tree](self, tree: Tree) -> Tree:
         """Put a copy of a tree on each device."""
         return tree if self.count == 1 else jax.device_put(tree, self._everywhere)
 
@@ -73,7 +71,7 @@ def count() -> int:
     return mesh.shape[AXIS] if AXIS in mesh.manual_axes else 1
 
 
-def own_share(tree: Tree, axis: int = 0) -> Tree:
+def own_share[Tree](tree: Tree, axis: int = 0) -> Tree:
     """Take this device's part of an axis, which is dealt out as cards are.
 
     So the devices' first slices together make the first slice of the whole, and so on.
@@ -87,7 +85,7 @@ def own_share(tree: Tree, axis: int = 0) -> Tree:
     return tree if count() == 1 else jax.tree.map(share, tree)
 
 
-def joined(tree: Tree, axis: int = 0) -> Tree:
+def joined[Tree](tree: Tree, axis: int = 0) -> Tree:
     """Undo `own_share`, so that every device has the whole."""
 
     def whole(share: Any) -> Any:
@@ -101,7 +99,7 @@ def joined(tree: Tree, axis: int = 0) -> Tree:
     return tree if count() == 1 else jax.tree.map(whole, tree)
 
 
-def summed(tree: Tree) -> Tree:
+def summed[Tree](tree: Tree) -> Tree:
     """Add up a small tree over the devices. It goes as one array, since each exchange is a wait."""
     if count() == 1:
         return tree
@@ -109,7 +107,7 @@ def summed(tree: Tree) -> Tree:
     return unflatten(jax.lax.psum(flat, AXIS))
 
 
-def from_each(tree: Tree) -> list[Tree]:
+def from_each[Tree](tree: Tree) -> list[Tree]:
     """List every device's value of a small tree, in the same order on all of them."""
     if count() == 1:
         return [tree]
@@ -125,22 +123,3 @@ def _cores_as_devices(count: int, queued: bool) -> list[Any]:
     """
     client: Any = xla_client.make_cpu_client(asynchronous=queued, num_devices=count)
     return client.devices()
-
-
-def _mend_philox() -> None:
-    """Before 0.12.1, JAX cannot compile the `mulhi` in Philox for several devices."""
-    usual = mlir._lowerings[jax.lax.mulhi_p].rule
-
-    def high_word(left: Any, right: Any) -> Any:
-        with jax.enable_x64(True):
-            return (left.astype(np.uint64) * right.astype(np.uint64) >> 32).astype(np.uint32)
-
-    def rule(context: Any, *operands: Any) -> Any:
-        is_word = context.avals_out[0].dtype == np.uint32
-        return (mlir.lower_fun(high_word, False) if is_word else usual)(context, *operands)
-
-    mlir.register_lowering(jax.lax.mulhi_p, rule)
-
-
-if jax.__version_info__ < (0, 12, 1):
-    _mend_philox()

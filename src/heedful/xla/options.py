@@ -15,8 +15,6 @@ CPU_OPTIONS = {
     # JAX 0.10 drops optimisation barriers before it fuses, which makes ray casting 5 times slower.
     "xla_disable_hlo_passes": "cse_barrier_expander",
 }
-if jax.__version_info__ < (0, 11):  # its older code generator takes half as long, and runs as fast
-    CPU_OPTIONS["xla_cpu_use_fusion_emitters"] = False
 # Where each core has work of its own, handing parts of it to other threads only empties caches.
 ONE_THREAD = {
     "xla_cpu_multi_thread_eigen": False,
