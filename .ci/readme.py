@@ -2,7 +2,7 @@
 
     python3 .ci/readme.py newest|lowest
 
-It needs uv on the PATH. Pythons come from micromamba if that is there too, and otherwise from uv.
+It needs uv on the PATH, which finds or fetches the Python.
 """
 
 import argparse
@@ -81,31 +81,27 @@ def shrunk(step: list[str]) -> tuple[list[str], list[str]]:
     sys.exit(f"Add a tiny version of this command to {__file__}: {shlex.join(step)}")
 
 
-def newest_python(requirements: list[str]) -> str:
-    """The last for which all has wheels, and never older than the classifiers promise."""
-    minor = max(map(int, re.findall(r"Python :: 3\.(\d+)", " ".join(PROJECT["classifiers"]))))
-    while True:
-        resolve = ["uv", "pip", "compile", "--quiet", "--only-binary=:all:", "-"]
-        tried = subprocess.run(
-            [*resolve, f"--python={sys.executable}", f"--python-version=3.{minor + 1}"],
-            input="\n".join(requirements),
-            cwd=ROOT,
-            capture_output=True,
-            text=True,
-        )
-        if tried.returncode:
-            print(f"Not on Python 3.{minor + 1}: {' '.join(tried.stderr.split())[:300]}")
-            return f"3.{minor}"
-        minor += 1
+def newest_python() -> str:
+    """The last version that the classifiers promise."""
+    minors = re.findall(r"Python :: 3\.(\d+)", " ".join(PROJECT["classifiers"]))
+    return f"3.{max(map(int, minors))}"
+
+
+def lacks_onnxruntime(version: str) -> bool:
+    """Whether it has no wheel for this Python. It is often the last library to get one."""
+    resolve = ["uv", "pip", "compile", "--quiet", "--only-binary=:all:", "-"]
+    tried = subprocess.run(
+        [*resolve, f"--python={sys.executable}", f"--python-version={version}"],
+        input="onnxruntime",
+        capture_output=True,
+        text=True,
+    )
+    return tried.returncode != 0
 
 
 def make_environment(version: str, home: Path) -> None:
     """With exactly this version of Python. If there is none to be had, it fails."""
     python = sys.executable if sys.version.startswith(f"{version}.") else version
-    if python == version and shutil.which("micromamba"):
-        create = ["micromamba", "create", "--quiet", "--yes", f"--prefix={home / 'python'}"]
-        call([*create, "--override-channels", "--channel=conda-forge", f"python={version}"], home)
-        python = str(home / "python/bin/python")
     call(["uv", "venv", "--quiet", f"--python={python}", str(home / "venv")], home)
 
 
@@ -168,12 +164,13 @@ def main() -> None:
     found = list(steps((ROOT / "README.md").read_text("utf-8")))
     if not {"pip", "heedful", "python"} <= {step[0] for step in found}:
         sys.exit("README.md no longer has an installation, commands and Python where expected.")
-    wanted = [package for step in found if step[:2] == ["pip", "install"] for package in step[2:]]
-    version = PROJECT["requires-python"].removeprefix(">=") if is_lowest else newest_python(wanted)
+    version = PROJECT["requires-python"].removeprefix(">=") if is_lowest else newest_python()
+    if not is_lowest and lacks_onnxruntime(version):
+        print(f"onnxruntime has no wheel for Python {version}, so the export is left out.")
+        found = [[w for w in step if w != ".[onnx]"] for step in found if step[1] != "export"]
     with tempfile.TemporaryDirectory(prefix="heedful-readme-") as folder:
         home = Path(folder)
         os.environ["UV_CACHE_DIR"] = str(home / "uv")  # the usual one may hold an older heedful
-        os.environ["CONDA_PKGS_DIRS"] = str(home / "conda")
         make_environment(version, home)
         print(call([str(home / "venv/bin/python"), "--version"], home), end="")
         for step in found:

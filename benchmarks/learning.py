@@ -11,6 +11,7 @@ from typing import Any
 from speed import crowd
 
 import heedful
+from heedful.config.parsing import WorldDefaults
 from heedful.report.terminal import show_table
 
 PRESSURES = ["signalling", "specialization", "limited_vision", "time_pressure", "collective_goals"]
@@ -24,13 +25,6 @@ FIRST_GRID = {
 }
 SECOND_GRID = {"train.learning_rate": [6e-3, 1e-2], "train.entropy_weight": [0.1, 0.2]}
 NO_GRADIENT, LEARNED = {"method.gradient": False}, {"method.target": "learned"}
-#: What `symbol` gets by default in resource-mining.
-FOR_WORDS = {
-    "train.optimiser": "muon",
-    "train.learning_rate": 8e-3,
-    "train.entropy_weight": 0.05,
-    "train.gae_lambda": 0.85,
-}
 #: For each constant of mining that the poster leaves out, values on both sides of ours.
 MINING_CONSTANTS = {
     "ore_steps": [3, 30],
@@ -41,6 +35,14 @@ MINING_CONSTANTS = {
     "max_steps": [500, 8000],
 }
 LONG_GAMES = {"world.max_steps": 8000}
+#: Lower seeds showed that an earlier way of learning words was unsteady, so they are not fresh.
+FRESH_SEEDS = [*range(10, 15)]
+
+
+def tuned_for_words(world: str) -> dict[str, Any]:
+    """The defaults that `symbol` has in a world, and `il` lacks."""
+    own, usual = (WorldDefaults(world).settings(method, None, {}) for method in ("symbol", "il"))
+    return {key: value for key, value in own.items() if usual.get(key) != value}
 
 
 def proposal(weights: dict[str, list[float]]) -> dict[str, Any]:
@@ -106,10 +108,13 @@ TABLES: dict[str, list[dict[str, Any]]] = {
     ],
     "words": [
         {"world": FORT, "methods": ["symbol"], "seeds": [*range(10, 20)]},
-        {"world": "resource-mining", "methods": ["symbol"], "seeds": 5},
-        {"world": "switch-riddle", "methods": ["symbol"], "seeds": 5},
+        {"world": "resource-mining", "methods": ["symbol"], "seeds": FRESH_SEEDS},
+        {"world": "switch-riddle", "methods": ["symbol"], "seeds": FRESH_SEEDS},
     ],
-    "words-rivals": [{"world": "resource-mining", "seeds": 5, "settings": FOR_WORDS}],
+    "words-rivals": [
+        {"world": world, "seeds": FRESH_SEEDS[:3], "settings": tuned_for_words(world)}
+        for world in POSTER_WORLDS
+    ],
     "other-ways": [
         {"world": FORT, "methods": ["symbol"], "settings": NO_GRADIENT},
         {"world": FORT, "methods": ["dial"], "settings": {"method.bits": 1}},
@@ -139,6 +144,8 @@ def name_of(table: str, job: dict[str, Any]) -> str:
     settings = [
         f"{key.split('.')[1]}={value}".lower() for key, value in job.get("settings", {}).items()
     ]
+    if table == "words-rivals":  # whose settings would make too long a name
+        settings = []
     return "_".join(dict.fromkeys([table, job["world"], *settings]))
 
 

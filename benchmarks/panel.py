@@ -18,9 +18,9 @@ from heedful.config.parsing import WorldDefaults
 from heedful.evaluation.intervals import of_difference
 
 RESULTS = Path(__file__).parent / "results"
-METHODS = ["il", "commnet", "tarmac", "vain", "amp", "samp"]
+METHODS = ["il", "commnet", "vain", "amp", "samp"]
 TARGETS = {"method.target": ["joint_reward", "learned"]}
-SEEDS = 5
+SEEDS = 3
 SMAX_3M = {"world.env_id": "HeuristicEnemySMAX", "world.num_allies": 3, "world.num_enemies": 3}
 #: The defaults were chosen on the first four, with seeds from 100.
 TASKS = {

@@ -142,7 +142,7 @@ def test_a_recomputed_rollout_equals_the_one_that_was_played(name):
         def rollout(play, key):
             after, rows, *_ = learner.collector.collect(params, play, rollout_keys(key, 6, 4), 0.0)
             again = recomputed(learner.objective, params, play.team_state, rows)[0]
-            return after, learner.objective.log_prob(again) - rows.log_prob
+            return after, again.log_prob - rows.log_prob
 
         play = learner.start(params, np.uint32(0)).episodes
         return jnp.exp(jax.lax.scan(rollout, play, jax.random.split(make_key(0, 0)))[1])
@@ -158,8 +158,7 @@ def test_a_bfloat16_rollout_is_recomputed_alike():
         play, (_, rows, *_) = collected(learner, params, 4, 16)
 
         def replay(params):
-            again = recomputed(learner.objective, params, play.team_state, rows)[0]
-            return learner.objective.log_prob(again)
+            return recomputed(learner.objective, params, play.team_state, rows)[0].log_prob
 
         replays = products.with_fast_products(replay, "bfloat16")(params), replay(params)
         return [jnp.abs(each - rows.log_prob).mean() for each in replays]

@@ -21,13 +21,13 @@ PAIR = Secret(agents=2, steps=20)
 WORD_ROWS = slice(2, -1)  # of the last layer, between the two actions and the value
 
 
-def played(method, measure, channel=None):
+def played(method, measure, steps=6):
     """Give `measure(learner, params, state, transitions)`, for a team with separate weights."""
-    team = team_of(PAIR, method, channel, shared=False)
+    team = team_of(PAIR, method, shared=False)
     learner, params = learner_of(PAIR, team), lively(team, seed=1)
 
     def run(params):
-        began, rollout = collected(learner, params, 6, 3)
+        began, rollout = collected(learner, params, steps, 3)
         return measure(learner, params, began.team_state, rollout.transitions)
 
     return jax.device_get(compiled(run)(params))
@@ -49,20 +49,38 @@ def test_exactly_one_symbol_crosses_the_link_and_a_gradient_only_if_asked(gradie
 
 
 @pytest.mark.parametrize(
-    ("method", "options"),
-    [(Symbol(3), 2), (Symbol(3, gradient=False), 2 * 3), (Symbol(3, manipulation_reward=1), 2 * 3)],
+    ("method", "by_gradient", "by_reward"),
+    [
+        (Symbol(), [1, 0.75, 0], [0, 0.25, 1]),
+        (Symbol(manipulation_reward=1), [1, 0.75, 0], [1, 1, 1]),
+    ],
 )
-def test_a_word_counts_as_an_action_only_if_reward_is_to_teach_it(method, options):
-    team = team_of(PAIR, method)
+def test_the_listeners_gradient_gives_way_to_reward(method, by_gradient, by_reward):
+    def measure(learner, params, state, steps):
+        def both(params, progress):
+            output = recomputed(learner.objective, params, state, steps, progress)[0]
+            return output.policy.probs[-1, :, 1, 0].sum(), output.log_prob[-1, :, 0].sum()
+
+        slopes = jax.vmap(jax.jacrev(both), (None, 0))(params, np.float32([0, 0.25, 1]))
+        return [each.network.heads.bias[:, 0, WORD_ROWS.start] for each in slopes]
+
+    # Over two steps, so that no word is passed on.
+    of_listener, of_chance = played(method, measure, steps=2)
+    np.testing.assert_allclose(of_listener / of_listener[0], by_gradient, atol=1e-5)
+    np.testing.assert_allclose(of_chance / of_chance[-1], by_reward, atol=1e-5)
+
+
+@pytest.mark.parametrize(("gradient", "options"), [(True, 2), (False, 2 * 3)])
+def test_words_get_an_entropy_bonus_only_without_the_gradient(gradient, options):
+    team = team_of(PAIR, Symbol(3, gradient))
     learner = learner_of(PAIR, team, learning_rate=0)
 
-    def run(params):
+    def entropy(params):
         rollout = collected(learner, params, 8, 4)[1]
-        terms = learner.learn(learner.start(params, np.uint32(0)), rollout, 0)[1].terms
-        return -rollout.transitions.log_prob.mean(), terms["entropy"]
+        return learner.learn(learner.start(params, np.uint32(0)), rollout, 0)[1].terms["entropy"]
 
     # A new team is all but uniform over its two actions and three words.
-    np.testing.assert_allclose(compiled(run)(initial_params(team, 0)), np.log(options), atol=0.01)
+    assert compiled(entropy)(initial_params(team, 0)) == pytest.approx(np.log(options), abs=0.01)
 
 
 def test_the_listeners_loss_is_what_the_other_word_would_fail_to_change():

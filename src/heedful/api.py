@@ -53,7 +53,8 @@ def train(
         world: A built-in name, `module:factory`, `path/file.py:factory`, or the factory itself. A
             factory is a class or a function that makes a `World`, or a PettingZoo or JaxMARL
             environment.
-        method: How the agents talk, named in the same ways. The default is the world's own.
+        method: How the agents talk, named in the same ways. The default is the world's own, or
+            `samp` if `method.target` is set.
         steps: The budget, in steps of one world. It is the same as `train.steps`.
         seed: Decides the first weights and all randomness.
         preset: A named group of settings, such as "paper".
@@ -77,7 +78,8 @@ def train(
     _require_callback(callback)
     given = _given(config, settings, steps, start_from, tensorboard)
     folder = None if out is None else Path(out).expanduser()
-    recipe = Recipe.named(world, method or _parents_method(given, folder), seed).with_code(given)
+    method = method or defaults.implied_method(name_of("world", world), given, folder)
+    recipe = Recipe.named(world, method, seed).with_code(given)
     code = Fingerprint.of(recipe)
     with running(recipe):
         recipe = defaults.resolved(recipe, preset, given)
@@ -293,16 +295,6 @@ def _given(
         origin = start_from.path if isinstance(start_from, Run) else Path(start_from).expanduser()
         given["train.start_from"] = str(origin)
     return given if steps is None else given | {"train.steps": steps}
-
-
-def _parents_method(given: Flat, out: Path | None) -> str | None:
-    """The built-in method of `train.start_from` or, if that is gone, of the child in `out`."""
-    origin = given.get("train.start_from")
-    if type(origin) is not str:
-        return None
-    folders = [RunFolder(path) for path in (Path(origin).expanduser(), out) if path]
-    method = next((folder.record().method for folder in folders if folder.has_record), None)
-    return method if method in BUILT_IN["method"] else None
 
 
 def _varied(vary: Mapping[str, Any] | None) -> dict[str, Sequence[Any]]:

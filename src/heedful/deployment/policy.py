@@ -136,7 +136,7 @@ class Policy:
         return mask
 
     def _gathered(self, key: str, slots: dict[Any, int], infos: ByAgent | None) -> np.ndarray:
-        values = self._blank_infos.get(key, np.zeros(self._agents, bool)).copy()
+        values: np.ndarray = self._blank_infos.get(key, np.zeros(self._agents, bool)).copy()
         shape = values.shape[1:]
         for agent, slot in slots.items():
             if (value := _info(infos, agent).get(key)) is None:

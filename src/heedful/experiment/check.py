@@ -142,7 +142,7 @@ def _sample(game: Game, params: Params, played: PlayedStep) -> Sample:
 
 
 def _range(least: np.ndarray, most: np.ndarray) -> list[float] | None:
-    is_known = least.size and np.isfinite([least, most]).all()
+    is_known = least.size and np.isfinite(least).all() and np.isfinite(most).all()
     return [float(least.min()), float(most.max())] if is_known else None
 
 

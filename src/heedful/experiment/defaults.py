@@ -58,6 +58,22 @@ def resolved(
     return recipe
 
 
+def implied_method(world: str, given: Flat, out: Path | None) -> str | None:
+    """Give the built-in method that a job means if it names none, or None for the world's own."""
+    origin = given.get("train.start_from")
+    begun = _stored_method(out)
+    if type(origin) is str:  # the parent's or, if that is gone, the child's
+        method = _stored_method(Path(origin).expanduser()) or begun
+        return method if method in BUILT_IN["method"] else None
+    # A run keeps the defaults that it began with, and outside worlds have had samp as theirs.
+    has_begun_with_it = begun == "samp" and world not in BUILT_IN["world"]
+    return "samp" if "method.target" in given or has_begun_with_it else None
+
+
+def _stored_method(run: Path | None) -> str | None:
+    return RunFolder(run).record().method if run and RunFolder(run).has_record else None
+
+
 def explain_target(recipes: list[Recipe], given: Flat) -> None:
     """Say so where SAMP falls back on the paper's matrix."""
     falls_back = any(r.settings.method.get("target") == JOINT_REWARD for r in recipes)

@@ -1,6 +1,7 @@
 """Finds, before training, what in a method would make its result wrong."""
 
 import dataclasses
+import math
 from collections.abc import Iterator
 from types import FunctionType
 
@@ -80,7 +81,7 @@ def _miscounted_bits(method: Method, deployed: Message, name: str) -> Iterator[s
             yield f"{name} leaks past its bits: it sends payloads that are not in its vocabulary."
             return
     reals = sum(len(set(column)) > 0.9 * SAMPLES for column in payloads.T.tolist())
-    if np.log2(max(payloads.any(1).sum(), 1)) > bits + 1e-6 or BITS_OF_A_REAL * reals > bits:
+    if math.log2(max(int(payloads.any(1).sum()), 1)) > bits + 1e-6 or BITS_OF_A_REAL * reals > bits:
         yield (
             f"{name} leaks past its bits: outside training it sends more kinds of message than its"
             f" discrete_bits, {bits:g}, can hold."

@@ -45,8 +45,7 @@ class Method:
     def choices(self) -> int:
         """The number of options in a choice that is sampled with each action, or 0 for none.
 
-        A gate or a symbol is such a choice. It is learnt from reward, as an action is, unless it
-        is a word and `straight_through` is true.
+        A gate or a symbol is such a choice. It is learnt from reward, as an action is.
         """
         return 0
 
@@ -62,9 +61,10 @@ class Method:
 
     @property
     def straight_through(self) -> bool:
-        """Whether its sampled words learn from their listeners' gradient, and not from reward.
+        """Whether its sampled words first learn from their listeners' gradient.
 
-        One whole word is still sent. The gradient at that word goes to the sender's chances.
+        One whole word is still sent. The gradient at that word goes to the sender's chances. Over
+        the course of training, it gives way to reward.
         """
         return False
 
@@ -185,11 +185,6 @@ def overrides(method: Method, member: str) -> bool:
 def samples_words(method: Method) -> bool:
     """Whether its messages are words that the agents sample along with their actions."""
     return method.listens_first and method.choices > 0 and method.vocabulary is not None
-
-
-def rewards_choices(method: Method) -> bool:
-    """Whether it has choices that are learnt from reward, as actions are."""
-    return method.choices > 0 and (not method.straight_through or method.intrinsic_weight > 0)
 
 
 def learns_target(method: Method) -> bool:

@@ -16,7 +16,7 @@ from heedful.methods.base import built_in
 @built_in
 @dataclass(frozen=True)
 class Symbol(Method):
-    """Sends one sampled symbol, which is learnt from its listeners' gradient or from reward."""
+    """Sends one sampled symbol, which is learnt from its listeners' gradient and from reward."""
 
     symbols: Annotated[int, Field(ge=2, le=256)] = 2
     gradient: bool = True  # false lets nothing but the symbol cross the link, even in training

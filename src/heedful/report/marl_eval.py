@@ -95,7 +95,7 @@ def _same_steps(curves: list[list[_Point]]) -> list[list[_Point]]:
     """Each curve's points nearest to the sparsest one's, over the steps that all of them span."""
     steps = [np.array([point.steps for point in curve]) for curve in curves]
 
-    def nearest(own: np.ndarray, step: int) -> int:
+    def nearest(own: np.ndarray, step: int | np.integer) -> int:
         return int(np.abs(own - step).argmin())
 
     last = min(own[-1] for own in steps)

@@ -282,18 +282,12 @@ class Team(TeamShape):
         if method.listens_first:
             said = self.speak(params, after, features, inputs, 0, noise.speech, mode)
             if choice_policy is not None and samples_words(method):
-                said = self._with_odds(said, choice_policy.probs, mode)
+                odds = choice_policy.probs
+                said = said._replace(odds=jnp.zeros_like(odds) if mode == "greedy" else odds)
             after = after._replace(said=said)
         context = jnp.concatenate([heard.content, *memory[:1]], axis=1)
         output = TeamOutput(decision, policy, choice_policy, heads, context, features.observation)
         return after, features, output
-
-    def _with_odds(self, said: Message, odds: Float[Array, "agents words"], mode: Mode) -> Message:
-        """Note the chances with which words were sampled, and let a gradient reach them."""
-        if mode == "train" and self.method.straight_through:
-            zeros = odds - jax.lax.stop_gradient(odds)  # so the payload stays exactly one word
-            said = said._replace(payload=said.payload + zeros @ jnp.asarray(self.method.vocabulary))
-        return said._replace(odds=jnp.zeros_like(odds) if mode == "greedy" else odds)
 
     def _policy(self, outputs: Float[Array, "agents outputs"], inputs: TeamInput) -> Distribution:
         if self.spec.is_plain:

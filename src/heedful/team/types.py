@@ -99,3 +99,11 @@ class TeamOutput(NamedTuple):
     observation: Any  # [agents, values], normalised
     senders: Senders = Senders()  # of the messages that were delivered
     talk: Any = None  # a `Talk`
+
+    @property
+    def log_prob(self) -> Float[Array, " agents"]:
+        """The log of each agent's chance of its whole decision."""
+        action, choice = self.decision
+        if self.choice_policy is None or choice is None:
+            return self.policy.log_prob(action)
+        return self.policy.log_prob(action) + self.choice_policy.log_prob(choice)

@@ -87,7 +87,7 @@ class Collector:
             inputs=team.inputs(now)._replace(observation=team.encoding.packed(now.observation)),
             key=jnp.zeros(()),  # `closed` adds the keys, which NumPy could not stack
             decision=output.decision,
-            log_prob=self.objective.log_prob(output),
+            log_prob=output.log_prob,
             value=played.value,
             reward=jnp.where(is_paid, earned, 0),
             acts=now.acts,

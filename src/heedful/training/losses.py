@@ -4,14 +4,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, ArrayLike
 
 from heedful.env.arrays import masked_mean
 from heedful.methods.base import learns_target, overrides
 from heedful.team.distributions import Categorical
 from heedful.team.network import Params
 from heedful.team.types import TeamOutput, TeamState
-from heedful.training import influence_reward, learned_target, method_losses, rewards
+from heedful.training import influence_reward, learned_target, method_losses, rewards, words
 from heedful.training.objectives import Objective, Terms
 from heedful.training.transitions import Transition, inputs_of
 from heedful.xla import hoisting
@@ -26,7 +26,11 @@ class Sequences(NamedTuple):
 
 
 def recomputed(
-    objective: Objective, params: Params, state: TeamState, transitions: Transition
+    objective: Objective,
+    params: Params,
+    state: TeamState,
+    transitions: Transition,
+    progress: ArrayLike = 0.0,
 ) -> tuple[TeamOutput, Array]:
     """Play transitions again with their decisions and keys, so that gradients reach the senders.
 
@@ -35,6 +39,7 @@ def recomputed(
         params: The latest weights.
         state: What the team carried into each sequence.
         transitions: [time, sequences].
+        progress: The share of training that is done.
 
     Returns:
         Each step's output and each agent's value.
@@ -43,8 +48,11 @@ def recomputed(
     @jax.vmap
     def step(state: TeamState, transition: Transition) -> tuple[TeamState, Any]:
         inputs, key = inputs_of(objective.team, transition), transition.key
-        state, *results = objective.step(params, state, inputs, key, decision=transition.decision)
-        return state, tuple(results)
+        state, output, values = objective.step(
+            params, state, inputs, key, decision=transition.decision
+        )
+        state, output = words.weighted(objective.team.method, state, output, progress)
+        return state, (output, values)
 
     if len(transitions.acts) == 1:
         only = jax.tree.map(lambda x: x[0], transitions)
@@ -57,7 +65,7 @@ def loss(
 ) -> tuple[Array, Terms]:
     """Give the loss whose gradient is taken, and each of its terms by name."""
     team, transitions = objective.team, minibatch.transitions
-    output, values = recomputed(objective, params, state, transitions)
+    output, values = recomputed(objective, params, state, transitions, progress)
     total, terms = objective.loss(output, values, transitions, minibatch.targets, progress)
     others, target = {}, transitions.target
     if learns_target(team.method):

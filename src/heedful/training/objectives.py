@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from heedful.config.settings import TrainSettings
 from heedful.env.arrays import masked_mean, stacked
-from heedful.methods.base import rewards_choices
 from heedful.team.distributions import Distribution
 from heedful.team.network import Params
 from heedful.team.normalisation import Moments
@@ -90,17 +89,6 @@ class Objective(ABC):
         state, output = self.team.step(params, state, inputs, key, "train", **how)
         return state, output, self.values(params, inputs, output)
 
-    def log_prob(self, output: TeamOutput) -> Float[Array, "... agents"]:
-        """Give the log of each agent's chance of all that it sampled and learns from reward."""
-        return reduce(jnp.add, [policy.log_prob(drawn) for policy, drawn in self._rewarded(output)])
-
-    def _rewarded(self, output: TeamOutput) -> list[tuple[Any, Any]]:
-        """List each distribution that is learnt from reward, with what was sampled from it."""
-        sampled = [(output.policy, output.decision.action)]
-        if rewards_choices(self.team.method):
-            return [*sampled, (output.choice_policy, output.decision.choice)]
-        return sampled
-
 
 class Advantages(NamedTuple):
     """An actor-critic's targets."""
@@ -171,9 +159,12 @@ class ActorCritic(Objective):
         progress: Array,
     ) -> tuple[Array, Terms]:
         settings, acts = self.settings, transitions.acts
-        log_ratio = jnp.where(acts, self.log_prob(output) - transitions.log_prob, 0)
+        log_ratio = jnp.where(acts, output.log_prob - transitions.log_prob, 0)
         policy_loss = self.policy_loss(log_ratio, targets.advantages)
-        entropy = reduce(jnp.add, [policy.entropy() for policy, _ in self._rewarded(output)])
+        entropy = output.policy.entropy()
+        # A bonus for random words would drown the faint gradient that starts a code.
+        if output.choice_policy and not self.team.method.straight_through:
+            entropy += output.choice_policy.entropy()
         terms = {
             "policy_loss": masked_mean(policy_loss, acts),
             "value_loss": masked_mean(jnp.square(values - targets.returns), acts),
