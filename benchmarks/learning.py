@@ -111,8 +111,8 @@ TABLES: dict[str, list[dict[str, Any]]] = {
         {"world": "resource-mining", "methods": ["symbol"], "seeds": FRESH_SEEDS},
         {"world": "switch-riddle", "methods": ["symbol"], "seeds": FRESH_SEEDS},
     ],
-    "words-rivals": [
-        {"world": world, "seeds": FRESH_SEEDS[:3], "settings": tuned_for_words(world)}
+    "words-silent": [
+        {"world": world, "methods": ["il"], "settings": tuned_for_words(world)}
         for world in POSTER_WORLDS
     ],
     "other-ways": [
@@ -144,7 +144,7 @@ def name_of(table: str, job: dict[str, Any]) -> str:
     settings = [
         f"{key.split('.')[1]}={value}".lower() for key, value in job.get("settings", {}).items()
     ]
-    if table == "words-rivals":  # whose settings would make too long a name
+    if table == "words-silent":  # whose settings would make too long a name
         settings = []
     return "_".join(dict.fromkeys([table, job["world"], *settings]))
 

@@ -156,3 +156,15 @@ def test_a_warm_start_keeps_adds_or_drops_the_teacher():
 def test_a_worlds_target_of_the_same_name_is_refused():
     with pytest.raises(heedful.UsageError, match="has a target called learned"):
         heedful.train(Rooms, "samp", settings=LEARNED | {"world.truth": "learned"}, **QUIET)
+
+
+def test_with_no_method_named_a_target_or_a_run_that_has_begun_means_samp():
+    def method(out, settings, named=None):
+        run = heedful.train(Rooms, named, steps=1, settings=SMALL | settings, out=out, **QUIET)
+        return run.result["method"]
+
+    assert method("plain", {}) == "vain"
+    assert method("told", LEARNED) == "samp"
+    assert method("begun", {}, "samp") == method("begun", {}) == "samp"
+    with pytest.raises(heedful.UsageError, match=r"'method.floor' in vain. .* has it: samp"):
+        method("unsure", {"method.floor": 0.2})

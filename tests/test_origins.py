@@ -300,12 +300,12 @@ def test_settings_come_back_from_a_record_in_their_own_types():
     assert heedful.load("run", world=make).evaluate()["score"] == run.result["score"]
 
 
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="Bytecode differs between versions.")
+@pytest.mark.skipif(sys.version_info[:2] != (3, 14), reason="Bytecode differs between versions.")
 def test_digests_change_only_with_their_reading():
     """Or a run that was paused before an upgrade would take its code for edited."""
-    assert own_code.READING == "1, Python 3.11"
-    assert own_code.digest(OwnCode(written()).digests) == "d7e94128bae015ee"
+    assert own_code.READING == "1, Python 3.14"
+    assert own_code.digest(OwnCode(written()).digests) == "6773e6aa83bd91d6"
     # A method's digest also holds the annotated names of heedful's bases.
     source = "import dataclasses, heedful.methods\n@dataclasses.dataclass(frozen=True)\n"
     Path("mine.py").write_text(source + "class Mine(heedful.methods.Broadcast): pass")
-    assert OwnCode(registry.load("method", "mine.py:Mine")).digests["Mine"] == "a5100bd8dacd8652"
+    assert OwnCode(registry.load("method", "mine.py:Mine")).digests["Mine"] == "91ca179f925acfb7"

@@ -70,12 +70,23 @@ class Recipe:
         if hasattr(target := flat.get("method.target"), "tolist"):
             flat["method.target"] = target.tolist()  # type: ignore[union-attr]
         _require_known_encoder(flat.get("model.encoder"))
+        self._refuse_other_methods_settings(flat)
         sections = {
             section: validated(section, self.schema(section), _section(flat, section))
             for section in SECTIONS
         }
         settings, preset = Settings.model_validate(sections), preset and preset.lower()
         return replace(self.with_code(given), settings=settings, preset=preset, given=tuple(given))
+
+    def _refuse_other_methods_settings(self, flat: Flat) -> None:
+        own = self.schema("method").model_fields
+        for name in [name for name in _section(flat, "method") if name not in own]:
+            others = (replace(self, method=method) for method in BUILT_IN["method"])
+            if having := [o.method for o in others if name in o.schema("method").model_fields]:
+                raise UsageError(
+                    f"There is no setting 'method.{name}' in {self.method}. Choose a method that"
+                    f" has it: {', '.join(having)}."
+                )
 
     def with_code(self, given: Flat) -> Recipe:
         """Allow it to run the target function and the encoder that `given` names, if any."""
