@@ -12,6 +12,7 @@ import heedful
 from heedful import Spec, TimeStep, World
 from heedful.methods.samp import SAMP
 from heedful.runs import checkpoints
+from heedful.runs.folder import RunFolder
 from heedful.training import learned_target
 from heedful.training.losses import recomputed
 from heedful.xla.options import compiled
@@ -161,7 +162,7 @@ def test_a_worlds_target_of_the_same_name_is_refused():
 def test_with_no_method_named_a_target_or_a_run_that_has_begun_means_samp():
     def method(out, settings, named=None):
         run = heedful.train(Rooms, named, steps=1, settings=SMALL | settings, out=out, **QUIET)
-        return run.result["method"]
+        return RunFolder(run.path).record().method
 
     assert method("plain", {}) == "vain"
     assert method("told", LEARNED) == "samp"

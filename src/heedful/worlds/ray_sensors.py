@@ -129,7 +129,7 @@ class RaySensors:
             for _ in range(CASTS_AT_ONCE):
                 waiting, index = barrier(_pop(waiting, len(discs)))
                 sightings.append(self._cast_at(discs, index))
-            # Apart, because JAX 0.10 does not vectorise a loop that writes over its input.
+            # Apart, because XLA may not vectorise a loop that writes over its input.
             seen = barrier(reduce(jnp.maximum, sightings))
             return waiting, jnp.maximum(best, seen)
 

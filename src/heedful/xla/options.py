@@ -10,16 +10,12 @@ import jax
 from platformdirs import user_cache_dir
 
 CACHE_BYTES = 2**30
-CPU_OPTIONS = {
-    "xla_cpu_prefer_vector_width": 512,
-    # JAX 0.10 drops optimisation barriers before it fuses, which makes ray casting 5 times slower.
-    "xla_disable_hlo_passes": "cse_barrier_expander",
-}
+CPU_OPTIONS = {"xla_cpu_prefer_vector_width": 512}
 # Where each core has work of its own, handing parts of it to other threads only empties caches.
 ONE_THREAD = {
     "xla_cpu_multi_thread_eigen": False,
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED",
-    "xla_disable_hlo_passes": "cse_barrier_expander,cpu-parallel-task-assigner",
+    "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
 }
 # Optimising such code takes far longer than running it.
 SELDOM_RUN = {"xla_backend_optimization_level": 0}
