@@ -48,7 +48,7 @@ def overhead() -> None:
         with ProcessPoolExecutor(cores) as pool:
             bare = sum(pool.map(bare_speed, *zip(*share, strict=True)))
         job = [f"--steps={steps}", "--set=train.eval_episodes=2", f"--out=runs/{time.time():.0f}"]
-        speed = timing.heedful("train", world, *job).output["steps_per_second"]
+        speed = timing.heedful("train", world, "--method=samp", *job).output["steps_per_second"]
         print(f"{world}: {bare:,.0f} steps/s bare, {speed:,.0f} in training, {speed / bare:.0%}")
 
 
@@ -74,7 +74,7 @@ if __name__ == "__main__":
         job = ["train", world, *timing.sets(settings)]
         blind = timing.heedful(*job, "--method=random", f"--out=runs/{name}-random").output
         job += ["--set=train.eval_episodes=32"] * (world == PURSUIT)  # each takes seconds
-        run = timing.heedful(*job, f"--steps={steps}", f"--out=runs/{name}")
+        run = timing.heedful(*job, "--method=samp", f"--steps={steps}", f"--out=runs/{name}")
         scores = (
             f"{r['score']:.2f} (sd {r['score_std']:.2f}, {r['episodes']} episodes)"
             for r in (blind, run.output)

@@ -13,7 +13,7 @@ from unittest.mock import patch
 import timing
 
 HERE = Path(__file__).parent
-SPREAD = ["jaxmarl:make", "--set=world.env_id=MPE_simple_spread_v3"]
+SPREAD = ["jaxmarl:make", "--method=samp", "--set=world.env_id=MPE_simple_spread_v3"]
 STEPS, FLOAT32 = 3_000_000, "--set=train.precision=float32"
 #: Enough for a speed, though not for a score.
 BRIEF_STEPS = {"ff": 1_000_000, "rnn": 150_000}
