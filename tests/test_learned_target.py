@@ -10,6 +10,7 @@ from probes import LEARNS, QUIET, SMALL, Secret, collected, learner_of, lively, 
 
 import heedful
 from heedful import Spec, TimeStep, World
+from heedful.config.recipe import Recipe
 from heedful.methods.samp import SAMP
 from heedful.runs import checkpoints
 from heedful.runs.folder import RunFolder
@@ -169,3 +170,12 @@ def test_with_no_method_named_a_target_or_a_run_that_has_begun_means_samp():
     assert method("begun", {}, "samp") == method("begun", {}) == "samp"
     with pytest.raises(heedful.UsageError, match=r"'method.floor' in vain. .* has it: samp"):
         method("unsure", {"method.floor": 0.2})
+
+
+def test_a_world_with_defaults_for_a_learned_target_still_takes_a_matrix():
+    def entropy_weight(target):
+        given = {"world.level": "medium", "method.target": target}
+        recipe = Recipe.named("traffic-junction", "samp", 0).resolved(None, given)
+        return recipe.settings.train.entropy_weight
+
+    assert entropy_weight("learned") > entropy_weight(np.eye(10, dtype=bool))

@@ -63,12 +63,12 @@ class Recipe:
         Later wins: the world's defaults for these `facts`, the preset, `inherited`, then `given`.
         """
         own = (inherited or {}) | given
+        if hasattr(target := own.get("method.target"), "tolist"):
+            own["method.target"] = target.tolist()  # type: ignore[union-attr]
         flat = WorldDefaults(self.world).settings(self.method, preset, own | (facts or {})) | own
         for key in CODE_SETTINGS:
             if _names_code(flat.get(key)):
                 flat[key] = registry.name_of("method", flat[key])
-        if hasattr(target := flat.get("method.target"), "tolist"):
-            flat["method.target"] = target.tolist()  # type: ignore[union-attr]
         _require_known_encoder(flat.get("model.encoder"))
         self._refuse_other_methods_settings(flat)
         sections = {
