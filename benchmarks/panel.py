@@ -22,7 +22,7 @@ METHODS = ["il", "commnet", "vain", "amp", "samp"]
 TARGETS = {"method.target": ["joint_reward", "learned"]}
 SEEDS = 3
 SMAX_3M = {"world.env_id": "HeuristicEnemySMAX", "world.num_allies": 3, "world.num_enemies": 3}
-#: The defaults were chosen on the first four, with seeds from 100.
+#: The defaults were chosen on the first four.
 TASKS = {
     "predator-prey-toxin": ("heedful.worlds.predator_prey_toxin:PredatorPreyToxin", {}),
     "traffic-junction": ("heedful.worlds.traffic_junction:TrafficJunction", {}),

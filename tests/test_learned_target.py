@@ -165,10 +165,10 @@ def test_with_no_method_named_a_target_or_a_run_that_has_begun_means_samp():
         run = heedful.train(Rooms, named, steps=1, settings=SMALL | settings, out=out, **QUIET)
         return RunFolder(run.path).record().method
 
-    assert method("plain", {}) == "vain"
+    assert method("plain", {}) == "amp"
     assert method("told", LEARNED) == "samp"
     assert method("begun", {}, "samp") == method("begun", {}) == "samp"
-    with pytest.raises(heedful.UsageError, match=r"'method.floor' in vain. .* has it: samp"):
+    with pytest.raises(heedful.UsageError, match=r"'method.floor' in amp. .* has it: samp"):
         method("unsure", {"method.floor": 0.2})
 
 

@@ -97,7 +97,7 @@ def train(
     """Train one team, evaluate it, and write its report.
 
     Args:
-        method: How the agents talk. The default is the world's own, usually samp or vain.
+        method: How the agents talk. The default is the world's own, usually samp or amp.
         seed: The default is 0.
     """
     from heedful.report.terminal import show_result
