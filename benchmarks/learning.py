@@ -25,7 +25,7 @@ FIRST_GRID = {
 }
 SECOND_GRID = {"train.learning_rate": [6e-3, 1e-2], "train.entropy_weight": [0.1, 0.2]}
 NO_GRADIENT, LEARNED = {"method.gradient": False}, {"method.target": "learned"}
-#: For each constant of mining that the poster leaves out, values on both sides of ours.
+#: For each constant of mining that the poster leaves out, two values other than ours.
 MINING_CONSTANTS = {
     "ore_steps": [3, 30],
     "basket": [2, 4],
@@ -35,7 +35,7 @@ MINING_CONSTANTS = {
     "max_steps": [500, 8000],
 }
 LONG_GAMES = {"world.max_steps": 8000}
-#: Lower seeds showed that an earlier way of learning words was unsteady, so they are not fresh.
+#: Seeds 0 to 9 had a part in choosing how words are learnt, so they cannot test it.
 FRESH_SEEDS = [*range(10, 15)]
 
 

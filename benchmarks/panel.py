@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from outside import SMAX_3M
 
 import heedful
 from heedful.config.parsing import WorldDefaults
@@ -21,7 +22,6 @@ RESULTS = Path(__file__).parent / "results"
 METHODS = ["il", "commnet", "vain", "amp", "samp"]
 TARGETS = {"method.target": ["joint_reward", "learned"]}
 SEEDS = 3
-SMAX_3M = {"world.env_id": "HeuristicEnemySMAX", "world.num_allies": 3, "world.num_enemies": 3}
 #: The defaults were chosen on the first four.
 TASKS = {
     "predator-prey-toxin": ("heedful.worlds.predator_prey_toxin:PredatorPreyToxin", {}),
